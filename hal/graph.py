@@ -1,0 +1,85 @@
+"""A model with its indexes resolved: what operators, the builder and the compiler work on."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from nnhal.hal.enums import OperandType
+from nnhal.hal.tensor import Array, DType, Quantization, Shape, TensorInfo, known
+
+if TYPE_CHECKING:
+    from nnhal.hal.ops.definition import Operator
+    from nnhal.hal.ops.signature import Binding
+
+
+class NotKnownYet(Exception):
+    """A shape rule asked for something that only an execution will supply."""
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Value:
+    """An operand. Values compare by identity."""
+
+    type: OperandType | None  # None for a tensor of the extension "nnhal.tensor"
+    dtype: DType
+    shape: Shape | None
+    quantization: Quantization | None = None
+    data: Array | None = field(default=None, repr=False)  # of a constant
+    subgraph: "Graph | None" = field(default=None, repr=False)
+    omitted: bool = False
+    name: str = ""
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The shape, for a rule that cannot do without it."""
+        if (dims := known(self.shape)) is None:
+            raise NotKnownYet
+        return dims
+
+    @property
+    def array(self) -> Array:
+        """The data, for a rule that cannot do without it."""
+        if self.data is None:
+            raise NotKnownYet
+        return self.data
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo(name=self.name, shape=self.shape, dtype=self.dtype, quantization=self.quantization)
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Node:
+    """An operation whose operands match one of its operator's signatures."""
+
+    operator: "Operator"
+    binding: "Binding"
+    inputs: list[Value]
+    outputs: list[Value]
+    payload: Any = None  # an extension operation's decoded attributes, which are not among `inputs`
+    index: int = 0  # in its subgraph
+
+    def __str__(self) -> str:
+        return f"operation {self.index} ({self.operator.name})"
+
+    def __getitem__(self, name: str) -> Value:
+        """The input that the signature calls `name`."""
+        position = self.binding.positions[name]
+        assert isinstance(position, int), f"{name} is variadic"
+        return self.inputs[position]
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class State:
+    """A tensor carried from one execution to the next: a hidden input and the output that feeds it."""
+
+    initial: Array
+    current: Value
+    next: Value
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)

@@ -1,0 +1,28 @@
+"""Model files, read into a HAL Model."""
+
+import os
+from pathlib import Path
+
+from nnhal.hal.errors import concerning, invalid
+from nnhal.hal.model import Model
+from nnhal.hal.model_file import decode_model
+
+
+def load_model(path: str | os.PathLike[str], *, signature: str | None = None) -> Model:
+    """Reads a .tflite file, an .onnx file or a saved Model. `signature` picks one of a .tflite's."""
+    path = Path(path)
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise invalid(f"cannot read {path}: {error.strerror}") from error
+    with concerning(path):
+        if data[4:8] == b"TFL3" or path.suffix.lower() == ".tflite":
+            from nnhal.hal.importers.tflite import import_tflite
+
+            return import_tflite(data, signature=signature)
+        if path.suffix.lower() == ".onnx":
+            from nnhal.hal.importers.onnx import import_onnx
+
+            return import_onnx(data, folder=path.parent)
+        with concerning("not a .tflite file, an .onnx file or a saved model"):
+            return decode_model(data)

@@ -1,0 +1,22 @@
+"""Every operator's definition, a file for each family. See `definition` for how one is written."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+
+from nnhal.hal.errors import invalid
+from nnhal.hal.ops.definition import OPERATORS, Operator
+
+
+@functools.cache
+def all_operators() -> Mapping[str, Operator]:
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+    return OPERATORS
+
+
+def find_operator(name: str) -> Operator:
+    if name not in all_operators():
+        raise invalid(f"there is no operator called {name!r}")
+    return OPERATORS[name]

@@ -1,0 +1,1 @@
+"""Package `nnhal.v1`: the HAL over gRPC."""

@@ -1,0 +1,356 @@
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from typing import ClassVar as _ClassVar
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ErrorStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ERROR_STATUS_NONE: _ClassVar[ErrorStatus]
+    ERROR_STATUS_DEVICE_UNAVAILABLE: _ClassVar[ErrorStatus]
+    ERROR_STATUS_GENERAL_FAILURE: _ClassVar[ErrorStatus]
+    ERROR_STATUS_OUTPUT_INSUFFICIENT_SIZE: _ClassVar[ErrorStatus]
+    ERROR_STATUS_INVALID_ARGUMENT: _ClassVar[ErrorStatus]
+    ERROR_STATUS_MISSED_DEADLINE_TRANSIENT: _ClassVar[ErrorStatus]
+    ERROR_STATUS_MISSED_DEADLINE_PERSISTENT: _ClassVar[ErrorStatus]
+    ERROR_STATUS_RESOURCE_EXHAUSTED_TRANSIENT: _ClassVar[ErrorStatus]
+    ERROR_STATUS_RESOURCE_EXHAUSTED_PERSISTENT: _ClassVar[ErrorStatus]
+
+class DeviceType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DEVICE_TYPE_UNSPECIFIED: _ClassVar[DeviceType]
+    DEVICE_TYPE_OTHER: _ClassVar[DeviceType]
+    DEVICE_TYPE_CPU: _ClassVar[DeviceType]
+    DEVICE_TYPE_GPU: _ClassVar[DeviceType]
+    DEVICE_TYPE_ACCELERATOR: _ClassVar[DeviceType]
+
+class ExecutionPreference(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    EXECUTION_PREFERENCE_LOW_POWER: _ClassVar[ExecutionPreference]
+    EXECUTION_PREFERENCE_FAST_SINGLE_ANSWER: _ClassVar[ExecutionPreference]
+    EXECUTION_PREFERENCE_SUSTAINED_SPEED: _ClassVar[ExecutionPreference]
+
+class Priority(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PRIORITY_LOW: _ClassVar[Priority]
+    PRIORITY_MEDIUM: _ClassVar[Priority]
+    PRIORITY_HIGH: _ClassVar[Priority]
+
+class FusedActivationFunc(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FUSED_ACTIVATION_FUNC_NONE: _ClassVar[FusedActivationFunc]
+    FUSED_ACTIVATION_FUNC_RELU: _ClassVar[FusedActivationFunc]
+    FUSED_ACTIVATION_FUNC_RELU1: _ClassVar[FusedActivationFunc]
+    FUSED_ACTIVATION_FUNC_RELU6: _ClassVar[FusedActivationFunc]
+
+class OperandLifeTime(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OPERAND_LIFE_TIME_TEMPORARY_VARIABLE: _ClassVar[OperandLifeTime]
+    OPERAND_LIFE_TIME_SUBGRAPH_INPUT: _ClassVar[OperandLifeTime]
+    OPERAND_LIFE_TIME_SUBGRAPH_OUTPUT: _ClassVar[OperandLifeTime]
+    OPERAND_LIFE_TIME_CONSTANT_COPY: _ClassVar[OperandLifeTime]
+    OPERAND_LIFE_TIME_CONSTANT_POOL: _ClassVar[OperandLifeTime]
+    OPERAND_LIFE_TIME_NO_VALUE: _ClassVar[OperandLifeTime]
+    OPERAND_LIFE_TIME_SUBGRAPH: _ClassVar[OperandLifeTime]
+
+class OperandType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OPERAND_TYPE_FLOAT32: _ClassVar[OperandType]
+    OPERAND_TYPE_INT32: _ClassVar[OperandType]
+    OPERAND_TYPE_UINT32: _ClassVar[OperandType]
+    OPERAND_TYPE_TENSOR_FLOAT32: _ClassVar[OperandType]
+    OPERAND_TYPE_TENSOR_INT32: _ClassVar[OperandType]
+    OPERAND_TYPE_TENSOR_QUANT8_ASYMM: _ClassVar[OperandType]
+    OPERAND_TYPE_BOOL: _ClassVar[OperandType]
+    OPERAND_TYPE_TENSOR_QUANT16_SYMM: _ClassVar[OperandType]
+    OPERAND_TYPE_TENSOR_FLOAT16: _ClassVar[OperandType]
+    OPERAND_TYPE_TENSOR_BOOL8: _ClassVar[OperandType]
+    OPERAND_TYPE_FLOAT16: _ClassVar[OperandType]
+    OPERAND_TYPE_TENSOR_QUANT8_SYMM_PER_CHANNEL: _ClassVar[OperandType]
+    OPERAND_TYPE_TENSOR_QUANT16_ASYMM: _ClassVar[OperandType]
+    OPERAND_TYPE_TENSOR_QUANT8_SYMM: _ClassVar[OperandType]
+    OPERAND_TYPE_TENSOR_QUANT8_ASYMM_SIGNED: _ClassVar[OperandType]
+    OPERAND_TYPE_SUBGRAPH: _ClassVar[OperandType]
+
+class OperationType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OPERATION_TYPE_ADD: _ClassVar[OperationType]
+    OPERATION_TYPE_AVERAGE_POOL_2D: _ClassVar[OperationType]
+    OPERATION_TYPE_CONCATENATION: _ClassVar[OperationType]
+    OPERATION_TYPE_CONV_2D: _ClassVar[OperationType]
+    OPERATION_TYPE_DEPTHWISE_CONV_2D: _ClassVar[OperationType]
+    OPERATION_TYPE_DEPTH_TO_SPACE: _ClassVar[OperationType]
+    OPERATION_TYPE_DEQUANTIZE: _ClassVar[OperationType]
+    OPERATION_TYPE_EMBEDDING_LOOKUP: _ClassVar[OperationType]
+    OPERATION_TYPE_FLOOR: _ClassVar[OperationType]
+    OPERATION_TYPE_FULLY_CONNECTED: _ClassVar[OperationType]
+    OPERATION_TYPE_HASHTABLE_LOOKUP: _ClassVar[OperationType]
+    OPERATION_TYPE_L2_NORMALIZATION: _ClassVar[OperationType]
+    OPERATION_TYPE_L2_POOL_2D: _ClassVar[OperationType]
+    OPERATION_TYPE_LOCAL_RESPONSE_NORMALIZATION: _ClassVar[OperationType]
+    OPERATION_TYPE_LOGISTIC: _ClassVar[OperationType]
+    OPERATION_TYPE_LSH_PROJECTION: _ClassVar[OperationType]
+    OPERATION_TYPE_LSTM: _ClassVar[OperationType]
+    OPERATION_TYPE_MAX_POOL_2D: _ClassVar[OperationType]
+    OPERATION_TYPE_MUL: _ClassVar[OperationType]
+    OPERATION_TYPE_RELU: _ClassVar[OperationType]
+    OPERATION_TYPE_RELU1: _ClassVar[OperationType]
+    OPERATION_TYPE_RELU6: _ClassVar[OperationType]
+    OPERATION_TYPE_RESHAPE: _ClassVar[OperationType]
+    OPERATION_TYPE_RESIZE_BILINEAR: _ClassVar[OperationType]
+    OPERATION_TYPE_RNN: _ClassVar[OperationType]
+    OPERATION_TYPE_SOFTMAX: _ClassVar[OperationType]
+    OPERATION_TYPE_SPACE_TO_DEPTH: _ClassVar[OperationType]
+    OPERATION_TYPE_SVDF: _ClassVar[OperationType]
+    OPERATION_TYPE_TANH: _ClassVar[OperationType]
+    OPERATION_TYPE_BATCH_TO_SPACE_ND: _ClassVar[OperationType]
+    OPERATION_TYPE_DIV: _ClassVar[OperationType]
+    OPERATION_TYPE_MEAN: _ClassVar[OperationType]
+    OPERATION_TYPE_PAD: _ClassVar[OperationType]
+    OPERATION_TYPE_SPACE_TO_BATCH_ND: _ClassVar[OperationType]
+    OPERATION_TYPE_SQUEEZE: _ClassVar[OperationType]
+    OPERATION_TYPE_STRIDED_SLICE: _ClassVar[OperationType]
+    OPERATION_TYPE_SUB: _ClassVar[OperationType]
+    OPERATION_TYPE_TRANSPOSE: _ClassVar[OperationType]
+    OPERATION_TYPE_ABS: _ClassVar[OperationType]
+    OPERATION_TYPE_ARGMAX: _ClassVar[OperationType]
+    OPERATION_TYPE_ARGMIN: _ClassVar[OperationType]
+    OPERATION_TYPE_AXIS_ALIGNED_BBOX_TRANSFORM: _ClassVar[OperationType]
+    OPERATION_TYPE_BIDIRECTIONAL_SEQUENCE_LSTM: _ClassVar[OperationType]
+    OPERATION_TYPE_BIDIRECTIONAL_SEQUENCE_RNN: _ClassVar[OperationType]
+    OPERATION_TYPE_BOX_WITH_NMS_LIMIT: _ClassVar[OperationType]
+    OPERATION_TYPE_CAST: _ClassVar[OperationType]
+    OPERATION_TYPE_CHANNEL_SHUFFLE: _ClassVar[OperationType]
+    OPERATION_TYPE_DETECTION_POSTPROCESSING: _ClassVar[OperationType]
+    OPERATION_TYPE_EQUAL: _ClassVar[OperationType]
+    OPERATION_TYPE_EXP: _ClassVar[OperationType]
+    OPERATION_TYPE_EXPAND_DIMS: _ClassVar[OperationType]
+    OPERATION_TYPE_GATHER: _ClassVar[OperationType]
+    OPERATION_TYPE_GENERATE_PROPOSALS: _ClassVar[OperationType]
+    OPERATION_TYPE_GREATER: _ClassVar[OperationType]
+    OPERATION_TYPE_GREATER_EQUAL: _ClassVar[OperationType]
+    OPERATION_TYPE_GROUPED_CONV_2D: _ClassVar[OperationType]
+    OPERATION_TYPE_HEATMAP_MAX_KEYPOINT: _ClassVar[OperationType]
+    OPERATION_TYPE_INSTANCE_NORMALIZATION: _ClassVar[OperationType]
+    OPERATION_TYPE_LESS: _ClassVar[OperationType]
+    OPERATION_TYPE_LESS_EQUAL: _ClassVar[OperationType]
+    OPERATION_TYPE_LOG: _ClassVar[OperationType]
+    OPERATION_TYPE_LOGICAL_AND: _ClassVar[OperationType]
+    OPERATION_TYPE_LOGICAL_NOT: _ClassVar[OperationType]
+    OPERATION_TYPE_LOGICAL_OR: _ClassVar[OperationType]
+    OPERATION_TYPE_LOG_SOFTMAX: _ClassVar[OperationType]
+    OPERATION_TYPE_MAXIMUM: _ClassVar[OperationType]
+    OPERATION_TYPE_MINIMUM: _ClassVar[OperationType]
+    OPERATION_TYPE_NEG: _ClassVar[OperationType]
+    OPERATION_TYPE_NOT_EQUAL: _ClassVar[OperationType]
+    OPERATION_TYPE_PAD_V2: _ClassVar[OperationType]
+    OPERATION_TYPE_POW: _ClassVar[OperationType]
+    OPERATION_TYPE_PRELU: _ClassVar[OperationType]
+    OPERATION_TYPE_QUANTIZE: _ClassVar[OperationType]
+    OPERATION_TYPE_QUANTIZED_16BIT_LSTM: _ClassVar[OperationType]
+    OPERATION_TYPE_RANDOM_MULTINOMIAL: _ClassVar[OperationType]
+    OPERATION_TYPE_REDUCE_ALL: _ClassVar[OperationType]
+    OPERATION_TYPE_REDUCE_ANY: _ClassVar[OperationType]
+    OPERATION_TYPE_REDUCE_MAX: _ClassVar[OperationType]
+    OPERATION_TYPE_REDUCE_MIN: _ClassVar[OperationType]
+    OPERATION_TYPE_REDUCE_PROD: _ClassVar[OperationType]
+    OPERATION_TYPE_REDUCE_SUM: _ClassVar[OperationType]
+    OPERATION_TYPE_ROI_ALIGN: _ClassVar[OperationType]
+    OPERATION_TYPE_ROI_POOLING: _ClassVar[OperationType]
+    OPERATION_TYPE_RSQRT: _ClassVar[OperationType]
+    OPERATION_TYPE_SELECT: _ClassVar[OperationType]
+    OPERATION_TYPE_SIN: _ClassVar[OperationType]
+    OPERATION_TYPE_SLICE: _ClassVar[OperationType]
+    OPERATION_TYPE_SPLIT: _ClassVar[OperationType]
+    OPERATION_TYPE_SQRT: _ClassVar[OperationType]
+    OPERATION_TYPE_TILE: _ClassVar[OperationType]
+    OPERATION_TYPE_TOPK_V2: _ClassVar[OperationType]
+    OPERATION_TYPE_TRANSPOSE_CONV_2D: _ClassVar[OperationType]
+    OPERATION_TYPE_UNIDIRECTIONAL_SEQUENCE_LSTM: _ClassVar[OperationType]
+    OPERATION_TYPE_UNIDIRECTIONAL_SEQUENCE_RNN: _ClassVar[OperationType]
+    OPERATION_TYPE_RESIZE_NEAREST_NEIGHBOR: _ClassVar[OperationType]
+    OPERATION_TYPE_QUANTIZED_LSTM: _ClassVar[OperationType]
+    OPERATION_TYPE_IF: _ClassVar[OperationType]
+    OPERATION_TYPE_WHILE: _ClassVar[OperationType]
+    OPERATION_TYPE_ELU: _ClassVar[OperationType]
+    OPERATION_TYPE_HARD_SWISH: _ClassVar[OperationType]
+    OPERATION_TYPE_FILL: _ClassVar[OperationType]
+    OPERATION_TYPE_RANK: _ClassVar[OperationType]
+    OPERATION_TYPE_BATCH_MATMUL: _ClassVar[OperationType]
+    OPERATION_TYPE_PACK: _ClassVar[OperationType]
+    OPERATION_TYPE_MIRROR_PAD: _ClassVar[OperationType]
+    OPERATION_TYPE_REVERSE: _ClassVar[OperationType]
+
+class Constant(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CONSTANT_UNSPECIFIED: _ClassVar[Constant]
+    CONSTANT_BYTE_SIZE_OF_CACHE_TOKEN: _ClassVar[Constant]
+    CONSTANT_MAX_NUMBER_OF_CACHE_FILES: _ClassVar[Constant]
+    CONSTANT_EXTENSION_TYPE_HIGH_BITS_PREFIX: _ClassVar[Constant]
+    CONSTANT_EXTENSION_TYPE_LOW_BITS_TYPE: _ClassVar[Constant]
+    CONSTANT_OPERAND_TYPE_BASE_MAX: _ClassVar[Constant]
+    CONSTANT_OPERATION_TYPE_BASE_MAX: _ClassVar[Constant]
+    CONSTANT_DEFAULT_LOOP_TIMEOUT_DURATION_MS: _ClassVar[Constant]
+    CONSTANT_MAXIMUM_LOOP_TIMEOUT_DURATION_MS: _ClassVar[Constant]
+ERROR_STATUS_NONE: ErrorStatus
+ERROR_STATUS_DEVICE_UNAVAILABLE: ErrorStatus
+ERROR_STATUS_GENERAL_FAILURE: ErrorStatus
+ERROR_STATUS_OUTPUT_INSUFFICIENT_SIZE: ErrorStatus
+ERROR_STATUS_INVALID_ARGUMENT: ErrorStatus
+ERROR_STATUS_MISSED_DEADLINE_TRANSIENT: ErrorStatus
+ERROR_STATUS_MISSED_DEADLINE_PERSISTENT: ErrorStatus
+ERROR_STATUS_RESOURCE_EXHAUSTED_TRANSIENT: ErrorStatus
+ERROR_STATUS_RESOURCE_EXHAUSTED_PERSISTENT: ErrorStatus
+DEVICE_TYPE_UNSPECIFIED: DeviceType
+DEVICE_TYPE_OTHER: DeviceType
+DEVICE_TYPE_CPU: DeviceType
+DEVICE_TYPE_GPU: DeviceType
+DEVICE_TYPE_ACCELERATOR: DeviceType
+EXECUTION_PREFERENCE_LOW_POWER: ExecutionPreference
+EXECUTION_PREFERENCE_FAST_SINGLE_ANSWER: ExecutionPreference
+EXECUTION_PREFERENCE_SUSTAINED_SPEED: ExecutionPreference
+PRIORITY_LOW: Priority
+PRIORITY_MEDIUM: Priority
+PRIORITY_HIGH: Priority
+FUSED_ACTIVATION_FUNC_NONE: FusedActivationFunc
+FUSED_ACTIVATION_FUNC_RELU: FusedActivationFunc
+FUSED_ACTIVATION_FUNC_RELU1: FusedActivationFunc
+FUSED_ACTIVATION_FUNC_RELU6: FusedActivationFunc
+OPERAND_LIFE_TIME_TEMPORARY_VARIABLE: OperandLifeTime
+OPERAND_LIFE_TIME_SUBGRAPH_INPUT: OperandLifeTime
+OPERAND_LIFE_TIME_SUBGRAPH_OUTPUT: OperandLifeTime
+OPERAND_LIFE_TIME_CONSTANT_COPY: OperandLifeTime
+OPERAND_LIFE_TIME_CONSTANT_POOL: OperandLifeTime
+OPERAND_LIFE_TIME_NO_VALUE: OperandLifeTime
+OPERAND_LIFE_TIME_SUBGRAPH: OperandLifeTime
+OPERAND_TYPE_FLOAT32: OperandType
+OPERAND_TYPE_INT32: OperandType
+OPERAND_TYPE_UINT32: OperandType
+OPERAND_TYPE_TENSOR_FLOAT32: OperandType
+OPERAND_TYPE_TENSOR_INT32: OperandType
+OPERAND_TYPE_TENSOR_QUANT8_ASYMM: OperandType
+OPERAND_TYPE_BOOL: OperandType
+OPERAND_TYPE_TENSOR_QUANT16_SYMM: OperandType
+OPERAND_TYPE_TENSOR_FLOAT16: OperandType
+OPERAND_TYPE_TENSOR_BOOL8: OperandType
+OPERAND_TYPE_FLOAT16: OperandType
+OPERAND_TYPE_TENSOR_QUANT8_SYMM_PER_CHANNEL: OperandType
+OPERAND_TYPE_TENSOR_QUANT16_ASYMM: OperandType
+OPERAND_TYPE_TENSOR_QUANT8_SYMM: OperandType
+OPERAND_TYPE_TENSOR_QUANT8_ASYMM_SIGNED: OperandType
+OPERAND_TYPE_SUBGRAPH: OperandType
+OPERATION_TYPE_ADD: OperationType
+OPERATION_TYPE_AVERAGE_POOL_2D: OperationType
+OPERATION_TYPE_CONCATENATION: OperationType
+OPERATION_TYPE_CONV_2D: OperationType
+OPERATION_TYPE_DEPTHWISE_CONV_2D: OperationType
+OPERATION_TYPE_DEPTH_TO_SPACE: OperationType
+OPERATION_TYPE_DEQUANTIZE: OperationType
+OPERATION_TYPE_EMBEDDING_LOOKUP: OperationType
+OPERATION_TYPE_FLOOR: OperationType
+OPERATION_TYPE_FULLY_CONNECTED: OperationType
+OPERATION_TYPE_HASHTABLE_LOOKUP: OperationType
+OPERATION_TYPE_L2_NORMALIZATION: OperationType
+OPERATION_TYPE_L2_POOL_2D: OperationType
+OPERATION_TYPE_LOCAL_RESPONSE_NORMALIZATION: OperationType
+OPERATION_TYPE_LOGISTIC: OperationType
+OPERATION_TYPE_LSH_PROJECTION: OperationType
+OPERATION_TYPE_LSTM: OperationType
+OPERATION_TYPE_MAX_POOL_2D: OperationType
+OPERATION_TYPE_MUL: OperationType
+OPERATION_TYPE_RELU: OperationType
+OPERATION_TYPE_RELU1: OperationType
+OPERATION_TYPE_RELU6: OperationType
+OPERATION_TYPE_RESHAPE: OperationType
+OPERATION_TYPE_RESIZE_BILINEAR: OperationType
+OPERATION_TYPE_RNN: OperationType
+OPERATION_TYPE_SOFTMAX: OperationType
+OPERATION_TYPE_SPACE_TO_DEPTH: OperationType
+OPERATION_TYPE_SVDF: OperationType
+OPERATION_TYPE_TANH: OperationType
+OPERATION_TYPE_BATCH_TO_SPACE_ND: OperationType
+OPERATION_TYPE_DIV: OperationType
+OPERATION_TYPE_MEAN: OperationType
+OPERATION_TYPE_PAD: OperationType
+OPERATION_TYPE_SPACE_TO_BATCH_ND: OperationType
+OPERATION_TYPE_SQUEEZE: OperationType
+OPERATION_TYPE_STRIDED_SLICE: OperationType
+OPERATION_TYPE_SUB: OperationType
+OPERATION_TYPE_TRANSPOSE: OperationType
+OPERATION_TYPE_ABS: OperationType
+OPERATION_TYPE_ARGMAX: OperationType
+OPERATION_TYPE_ARGMIN: OperationType
+OPERATION_TYPE_AXIS_ALIGNED_BBOX_TRANSFORM: OperationType
+OPERATION_TYPE_BIDIRECTIONAL_SEQUENCE_LSTM: OperationType
+OPERATION_TYPE_BIDIRECTIONAL_SEQUENCE_RNN: OperationType
+OPERATION_TYPE_BOX_WITH_NMS_LIMIT: OperationType
+OPERATION_TYPE_CAST: OperationType
+OPERATION_TYPE_CHANNEL_SHUFFLE: OperationType
+OPERATION_TYPE_DETECTION_POSTPROCESSING: OperationType
+OPERATION_TYPE_EQUAL: OperationType
+OPERATION_TYPE_EXP: OperationType
+OPERATION_TYPE_EXPAND_DIMS: OperationType
+OPERATION_TYPE_GATHER: OperationType
+OPERATION_TYPE_GENERATE_PROPOSALS: OperationType
+OPERATION_TYPE_GREATER: OperationType
+OPERATION_TYPE_GREATER_EQUAL: OperationType
+OPERATION_TYPE_GROUPED_CONV_2D: OperationType
+OPERATION_TYPE_HEATMAP_MAX_KEYPOINT: OperationType
+OPERATION_TYPE_INSTANCE_NORMALIZATION: OperationType
+OPERATION_TYPE_LESS: OperationType
+OPERATION_TYPE_LESS_EQUAL: OperationType
+OPERATION_TYPE_LOG: OperationType
+OPERATION_TYPE_LOGICAL_AND: OperationType
+OPERATION_TYPE_LOGICAL_NOT: OperationType
+OPERATION_TYPE_LOGICAL_OR: OperationType
+OPERATION_TYPE_LOG_SOFTMAX: OperationType
+OPERATION_TYPE_MAXIMUM: OperationType
+OPERATION_TYPE_MINIMUM: OperationType
+OPERATION_TYPE_NEG: OperationType
+OPERATION_TYPE_NOT_EQUAL: OperationType
+OPERATION_TYPE_PAD_V2: OperationType
+OPERATION_TYPE_POW: OperationType
+OPERATION_TYPE_PRELU: OperationType
+OPERATION_TYPE_QUANTIZE: OperationType
+OPERATION_TYPE_QUANTIZED_16BIT_LSTM: OperationType
+OPERATION_TYPE_RANDOM_MULTINOMIAL: OperationType
+OPERATION_TYPE_REDUCE_ALL: OperationType
+OPERATION_TYPE_REDUCE_ANY: OperationType
+OPERATION_TYPE_REDUCE_MAX: OperationType
+OPERATION_TYPE_REDUCE_MIN: OperationType
+OPERATION_TYPE_REDUCE_PROD: OperationType
+OPERATION_TYPE_REDUCE_SUM: OperationType
+OPERATION_TYPE_ROI_ALIGN: OperationType
+OPERATION_TYPE_ROI_POOLING: OperationType
+OPERATION_TYPE_RSQRT: OperationType
+OPERATION_TYPE_SELECT: OperationType
+OPERATION_TYPE_SIN: OperationType
+OPERATION_TYPE_SLICE: OperationType
+OPERATION_TYPE_SPLIT: OperationType
+OPERATION_TYPE_SQRT: OperationType
+OPERATION_TYPE_TILE: OperationType
+OPERATION_TYPE_TOPK_V2: OperationType
+OPERATION_TYPE_TRANSPOSE_CONV_2D: OperationType
+OPERATION_TYPE_UNIDIRECTIONAL_SEQUENCE_LSTM: OperationType
+OPERATION_TYPE_UNIDIRECTIONAL_SEQUENCE_RNN: OperationType
+OPERATION_TYPE_RESIZE_NEAREST_NEIGHBOR: OperationType
+OPERATION_TYPE_QUANTIZED_LSTM: OperationType
+OPERATION_TYPE_IF: OperationType
+OPERATION_TYPE_WHILE: OperationType
+OPERATION_TYPE_ELU: OperationType
+OPERATION_TYPE_HARD_SWISH: OperationType
+OPERATION_TYPE_FILL: OperationType
+OPERATION_TYPE_RANK: OperationType
+OPERATION_TYPE_BATCH_MATMUL: OperationType
+OPERATION_TYPE_PACK: OperationType
+OPERATION_TYPE_MIRROR_PAD: OperationType
+OPERATION_TYPE_REVERSE: OperationType
+CONSTANT_UNSPECIFIED: Constant
+CONSTANT_BYTE_SIZE_OF_CACHE_TOKEN: Constant
+CONSTANT_MAX_NUMBER_OF_CACHE_FILES: Constant
+CONSTANT_EXTENSION_TYPE_HIGH_BITS_PREFIX: Constant
+CONSTANT_EXTENSION_TYPE_LOW_BITS_TYPE: Constant
+CONSTANT_OPERAND_TYPE_BASE_MAX: Constant
+CONSTANT_OPERATION_TYPE_BASE_MAX: Constant
+CONSTANT_DEFAULT_LOOP_TIMEOUT_DURATION_MS: Constant
+CONSTANT_MAXIMUM_LOOP_TIMEOUT_DURATION_MS: Constant

@@ -1,0 +1,1 @@
+"""The server: start-up and settings here, then rpc/, device/ and kernels/, each over the next."""

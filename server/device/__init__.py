@@ -1,0 +1,1 @@
+"""The HAL's objects, free of gRPC and protobuf."""

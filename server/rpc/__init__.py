@@ -1,0 +1,1 @@
+"""gRPC servicers. Each method converts, calls the device and converts back."""
