@@ -1,0 +1,1 @@
+"""The EV tensor ABI and the CVU stage."""
