@@ -1,5 +1,6 @@
 """A model with its indexes resolved: what operators, the builder and the compiler work on."""
 
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,27 @@ class Value:
     subgraph: "Graph | None" = field(default=None, repr=False)
     omitted: bool = False
     name: str = ""
+
+    @staticmethod
+    def of(info: TensorInfo, data: Array | None = None) -> "Value":
+        """A tensor of the HAL type that describes it, or an extension tensor if none does."""
+        return Value(
+            type=info.operand_type,
+            dtype=info.dtype,
+            shape=info.shape,
+            quantization=info.quantization,
+            data=data,
+            name=info.name,
+        )
+
+    @staticmethod
+    def constant(data: Array, quantization: Quantization | None = None) -> "Value":
+        return Value.of(TensorInfo(shape=data.shape, dtype=data.dtype, quantization=quantization), data)
+
+    @property
+    def nbytes(self) -> int | None:
+        dims = known(self.shape)
+        return None if dims is None else math.prod(dims) * self.dtype.itemsize
 
     @property
     def dims(self) -> tuple[int, ...]:

@@ -40,6 +40,19 @@ OPERAND_DTYPES: dict[OperandType, DType] = {
 SCALAR_TYPES = frozenset(
     {OperandType.FLOAT32, OperandType.INT32, OperandType.UINT32, OperandType.BOOL, OperandType.FLOAT16}
 )
+_PLAIN_TYPES = {
+    "float32": OperandType.TENSOR_FLOAT32,
+    "float16": OperandType.TENSOR_FLOAT16,
+    "int32": OperandType.TENSOR_INT32,
+    "bool": OperandType.TENSOR_BOOL8,
+}
+_QUANTIZED_TYPES = {
+    "uint8": OperandType.TENSOR_QUANT8_ASYMM,
+    "int8": OperandType.TENSOR_QUANT8_ASYMM_SIGNED,
+    "uint16": OperandType.TENSOR_QUANT16_ASYMM,
+    "int16": OperandType.TENSOR_QUANT16_SYMM,
+    "int32": OperandType.TENSOR_INT32,
+}
 _NUMPY_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhilBHILefdFD"}
 
 
@@ -131,6 +144,19 @@ class TensorInfo:
     def nbytes(self) -> int | None:
         shape = known(self.shape)
         return None if shape is None else math.prod(shape) * self.dtype.itemsize
+
+    @property
+    def operand_type(self) -> OperandType | None:
+        """The HAL's tensor type for this, if it has one. It has no scalar or empty tensors."""
+        quantization, name = self.quantization, self.dtype.name
+        if self.shape is not None and (not self.shape or 0 in self.shape):
+            return None
+        if quantization is None:
+            return _PLAIN_TYPES.get(name)
+        if quantization.axis is not None:
+            symmetric = name == "int8" and not np.any(quantization.zero_point)
+            return OperandType.TENSOR_QUANT8_SYMM_PER_CHANNEL if symmetric else None
+        return None if name in ("int16", "int32") and quantization.zero_point else _QUANTIZED_TYPES.get(name)
 
     def __str__(self) -> str:
         return f"{self.dtype}{format_shape(self.shape)}"

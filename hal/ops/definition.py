@@ -25,7 +25,7 @@ from nnhal.hal.graph import Node, Value
 from nnhal.hal.ops import wrappers
 from nnhal.hal.ops.context import Kernel, OpContext
 from nnhal.hal.ops.signature import Signature, is_attribute, match
-from nnhal.hal.tensor import Array, Quantization, Shape
+from nnhal.hal.tensor import Array, Quantization, Shape, TensorInfo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -45,6 +45,9 @@ class Operator:
     check: Callable[[Node], None] | None = None
     # The quantization that the operator dictates for its first output.
     quantization: Callable[[Node], Quantization | None] | None = None
+    # For the builder, where a signature says `any`: the dtype and quantization of each output, given the
+    # inputs and the payload. A shape may be None, since the rule supplies it.
+    outputs: Callable[[list[Value], Any], Sequence[TensorInfo]] | None = None
     # The numpy kernel. None if only an engine or the plan itself runs the operator.
     function: Callable[..., Any] | None = None
     # Whether `function` works on real numbers: float32 in and out, whatever the operands' types.
