@@ -73,7 +73,7 @@ def log_softmax(x: Array, beta: float, axis: int) -> Array:
 )
 def l2_normalization(x: Array, axis: int) -> Array:
     """Divides by the norm along one axis, or by 1e-6 if that is larger."""
-    return np.asarray(x / np.maximum(np.sqrt(np.vecdot(x, x, axis=axis, keepdims=True)), 1e-6))
+    return np.asarray(x / np.maximum(np.linalg.vector_norm(x, axis=axis, keepdims=True), 1e-6))
 
 
 def _local_response_shape(x: Value, radius: int, axis: int) -> Shape:
