@@ -131,7 +131,7 @@ class _SubgraphWriter:
         operator = node.operator
         inputs = [self._index(value) for value in node.inputs]
         if operator.payload:
-            payload = np.frombuffer(serde.to_bytes(node.payload), np.uint8)
+            payload = np.frombuffer(operator.encode_payload(node.payload), np.uint8)
             inputs.append(self._add(Value.constant(payload)))
         return Operation(
             type=self.model.code(operator.extension, operator.code) if operator.extension else operator.code,

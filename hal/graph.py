@@ -1,7 +1,8 @@
 """A model with its indexes resolved: what operators, the builder and the compiler work on."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from nnhal.hal.enums import OperandType
@@ -105,3 +106,24 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
+
+    def copy(self, input_shapes: Sequence[Shape | None]) -> "Graph":
+        """The same operations and constants, on inputs of these shapes. None is an omitted input."""
+        copies = {
+            value: replace(value, shape=shape, omitted=shape is None)
+            for value, shape in zip(self.inputs, input_shapes, strict=True)
+        }
+        inputs = list(copies.values())
+        return Graph(nodes=self.copy_nodes(copies), inputs=inputs, outputs=[copies[x] for x in self.outputs])
+
+    def copy_nodes(self, copies: dict[Value, Value]) -> list[Node]:
+        """Copies that read what `copies` maps their inputs to. Their outputs are added to it."""
+        copies.update((value, replace(value)) for node in self.nodes for value in node.outputs)
+        return [
+            replace(
+                node,
+                inputs=[copies.get(value, value) for value in node.inputs],
+                outputs=[copies[value] for value in node.outputs],
+            )
+            for node in self.nodes
+        ]

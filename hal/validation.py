@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from nnhal.hal import serde
 from nnhal.hal.enums import OperandLifeTime as LifeTime
 from nnhal.hal.errors import HalError, concerning, invalid, require
 from nnhal.hal.graph import Graph, Node, NotKnownYet, State, Value
@@ -60,7 +59,7 @@ class _Resolver:
     def __init__(self, reader: OperandReader) -> None:
         self.reader = reader
         self.operators = {(each.extension, each.code): each for each in all_operators().values()}
-        self.payloads: dict[tuple[type, int], Any] = {}
+        self.payloads: dict[tuple[Operator, int], Any] = {}
 
     def subgraph(self, subgraph: Subgraph) -> Graph:
         require(subgraph.operands and subgraph.operations, "a subgraph needs operands and operations")
@@ -104,10 +103,10 @@ class _Resolver:
         if not operator.signatures:  # Nothing more can be checked of an operator that is not installed.
             binding = Binding([], [], {}, {})
             return Node(operator=operator, binding=binding, inputs=inputs, outputs=outputs, index=index)
-        payload = self._payload(operator.payload, inputs) if operator.payload else None
+        payload = self._payload(operator, inputs) if operator.payload else None
         return operator.node(inputs, outputs, payload, index)
 
-    def _payload(self, kind: type, inputs: list[Value]) -> Any:
+    def _payload(self, operator: Operator, inputs: list[Value]) -> Any:
         last = inputs.pop() if inputs else None
         if (
             not last
@@ -116,12 +115,10 @@ class _Resolver:
             or last.dtype != np.uint8
             or last.data.ndim != 1
         ):
-            raise invalid(
-                f"the last input must be a constant uint8 extension vector holding a {kind.__name__}"
-            )
-        key = (kind, id(last.data))
+            raise invalid("the last input must be a constant uint8 extension vector that holds the payload")
+        key = (operator, id(last.data))
         if key not in self.payloads:
-            self.payloads[key] = serde.from_bytes(kind, last.data.data)
+            self.payloads[key] = operator.decode_payload(last.data.data)
         return self.payloads[key]
 
     def _states(self, subgraph: Subgraph, values: list[Value]) -> list[State]:

@@ -19,9 +19,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from nnhal.hal import serde
 from nnhal.hal.enums import OperationType
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.graph import Node, Value
+from nnhal.hal.model import Bytes
 from nnhal.hal.ops import wrappers
 from nnhal.hal.ops.context import Kernel, OpContext
 from nnhal.hal.ops.signature import Signature, is_attribute, match
@@ -59,6 +61,13 @@ class Operator:
         from nnhal.hal.ops import find_operator
 
         return find_operator, (self.name,)
+
+    def encode_payload(self, payload: Any) -> bytes:
+        return serde.to_bytes(payload)
+
+    def decode_payload(self, data: Bytes) -> Any:
+        assert self.payload
+        return serde.from_bytes(self.payload, data)
 
     def node(self, inputs: list[Value], outputs: list[Value], payload: Any = None, index: int = 0) -> Node:
         """An operation of this operator, if the operands' types allow one."""

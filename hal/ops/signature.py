@@ -9,6 +9,7 @@ may end. `name?` may be omitted and `*name` is one or more operands. Brackets ho
 """
 
 import ast
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ _FIXED_TYPES: TypeRow = {
     "bool": OperandType.BOOL,
     "any": ANY,
 }
+_MOST_OPERANDS_CACHED = 64
 _PARAMETER = re.compile(
     r"(?P<variadic>\*)?(?:(?P<name>\w+)(?P<omittable>\?)?: )?(?P<type>\w+)"
     r"(?:\[(?:(?P<image>nhwc)|(?P<low>\d+)(?:-(?P<high>\d+))?)\])?(?: = (?P<default>\S+))?"
@@ -129,16 +131,28 @@ class Binding:
 def match(signatures: Sequence[Signature], inputs: Sequence[Value], outputs: Sequence[Value]) -> Binding:
     """Finds the signature that the operands fit, or says how they differ from the nearest one."""
     operands = [*inputs, *outputs]
+    bind = _bind_once if len(operands) <= _MOST_OPERANDS_CACHED else _bind
+    binding = bind(tuple(signatures), tuple([value.type for value in operands]), len(inputs))
+    for parameter, value in zip(binding.inputs + binding.outputs, operands, strict=True):
+        if parameter.ranks:
+            parameter.check_rank(value)
+    return binding
+
+
+def allows(expected: OperandType | Literal["any"], actual: OperandType | None) -> bool:
+    return actual != OperandType.SUBGRAPH if expected == ANY else actual == expected
+
+
+def _bind(signatures: Sequence[Signature], types: Sequence[OperandType | None], input_count: int) -> Binding:
+    output_count = len(types) - input_count
     nearest: list[str] | None = None
-    for ins, outs, row in _candidates(signatures, len(inputs), len(outputs)):
+    for ins, outs, row in _candidates(signatures, input_count, output_count):
         wrong = [
-            f"{parameter.name} must be {_type_name(expected)}, got {_type_name(value.type)}"
-            for parameter, value in zip(ins + outs, operands, strict=True)
-            if (expected := row[parameter.type]) not in (ANY, value.type)
+            f"{parameter.name} must be {_type_name(row[parameter.type])}, got {_type_name(actual)}"
+            for parameter, actual in zip(ins + outs, types, strict=True)
+            if not allows(row[parameter.type], actual)
         ]
         if not wrong:
-            for parameter, value in zip(ins + outs, operands, strict=True):
-                parameter.check_rank(value)
             defaults = {
                 parameter.name: parameter.default
                 for signature in signatures
@@ -148,8 +162,11 @@ def match(signatures: Sequence[Signature], inputs: Sequence[Value], outputs: Seq
         if nearest is None or len(wrong) < len(nearest):
             nearest = wrong
     forms = " or ".join(dict.fromkeys(f"({signature.text})" for signature in signatures))
-    require(nearest, f"expected {forms}, got {len(inputs)} inputs and {len(outputs)} outputs")
-    raise invalid("; ".join(nearest or ()))
+    require(nearest, f"expected {forms}, got {input_count} inputs and {output_count} outputs")
+    raise invalid("; ".join(dict.fromkeys(nearest or ())))
+
+
+_bind_once = functools.lru_cache(maxsize=1024)(_bind)
 
 
 def is_attribute(value: Value) -> bool:
@@ -176,4 +193,6 @@ def _positions(parameters: list[Parameter]) -> dict[str, int | slice]:
 
 
 def _type_name(kind: OperandType | str | None) -> str:
-    return kind.name if isinstance(kind, OperandType) else "an extension tensor"
+    if isinstance(kind, OperandType):
+        return kind.name
+    return "an extension tensor" if kind is None else "a tensor or scalar"

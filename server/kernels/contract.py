@@ -55,6 +55,7 @@ class Program(Protocol):
     partitions: Sequence[Partition]
     stateful: bool
     steady: bool  # fixed shapes, no loops, no ONNX: every execution takes about as long as the last
+    steady_per_shape: bool  # the same among executions with equal input shapes, the first one aside
     threaded: bool  # whether an instance gains from more than one thread
     nbytes: int  # its own size; instances reserve theirs
 
@@ -72,6 +73,8 @@ class Segment(Protocol):
 
 
 class Engine(Protocol):
+    """It may also have `note(node) -> str`, which becomes the note of that operation's Partition."""
+
     name: str
 
     def refusal(self, node: Node) -> str | None:

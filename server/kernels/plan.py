@@ -1,0 +1,197 @@
+"""A compiled graph: a short loop over steps, each of which an engine or a numpy kernel runs."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from nnhal.hal.enums import ErrorStatus
+from nnhal.hal.errors import HalError, invalid
+from nnhal.hal.graph import Node, Value
+from nnhal.hal.ops.context import OpContext
+from nnhal.hal.tensor import Array, Shape, fits, format_shape, known
+from nnhal.server.kernels.analysis import output_shapes, too_large
+from nnhal.server.kernels.contract import CompileOptions, Instance, Reserve, Run, Segment
+
+# A result whose size was not known at preparation is claimed from the budget if it is this large.
+_SMALLEST_CLAIM = 2**20
+
+
+@dataclass
+class Host:
+    """What the units of one instance share."""
+
+    threads: int
+    reserve: Reserve
+    options: CompileOptions
+    instances: dict["Unit", Instance] = field(default_factory=dict)
+
+    def shared(self, unit: "Unit") -> Instance:
+        """A subgraph has one instance, however many operations call it."""
+        if unit not in self.instances:
+            self.instances[unit] = unit.instantiate(self)
+        return self.instances[unit]
+
+
+class Unit(Protocol):
+    """Anything that a plan can run as a step, plans included. Pickled with the Program."""
+
+    def instantiate(self, host: Host) -> Instance: ...
+
+
+class Step(NamedTuple):
+    unit: Unit
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+
+def as_hal_error(error: Exception, subject: object) -> HalError:
+    if isinstance(error, HalError):
+        return HalError(error.status, f"{subject}: {error.message}")
+    if isinstance(error, MemoryError):
+        return HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, f"{subject}: out of memory")
+    return HalError(ErrorStatus.GENERAL_FAILURE, f"{subject}: {type(error).__name__}: {error}")
+
+
+def check_deadline(run: Run) -> None:
+    if run.aborted or monotonic() > run.deadline:
+        raise HalError(ErrorStatus.MISSED_DEADLINE_TRANSIENT, "the execution ran past its deadline")
+
+
+def check_shapes(what: str, arrays: Sequence[Array | None], shapes: Sequence[Shape | None]) -> None:
+    for index, (array, shape) in enumerate(zip(arrays, shapes, strict=True)):
+        if array is not None and array.shape != shape and not fits(array.shape, shape):
+            got = format_shape(array.shape)
+            raise invalid(f"{what} {index} must have shape {format_shape(shape)}, got {got}")
+
+
+def hold(holder: object, claim: object) -> None:
+    """Keeps a claim on memory for as long as `holder` lives, without wrapping it."""
+    weakref.finalize(holder, [claim].clear)
+
+
+@dataclass(eq=False)
+class EngineUnit:
+    segment: Segment
+
+    def instantiate(self, host: Host) -> Instance:
+        return self.segment.instantiate(host.threads)
+
+
+@dataclass(eq=False)
+class NumpyUnit:
+    node: Node
+    settled: bool
+
+    def instantiate(self, host: Host) -> Instance:
+        node = self.node
+        kernel = node.operator.kernel(node)
+        context = OpContext(node=node, inputs=[], outputs=[])
+        declared = [value.shape for value in node.outputs]
+        # A request may omit any input, and then the shape rule must look again.
+        fed = [index for index, value in enumerate(node.inputs) if value.data is None and not value.omitted]
+        trusted = self.settled and any(value.nbytes for value in node.outputs)
+
+        def compute(inputs: Sequence[Array | None], shapes: Sequence[Shape | None]) -> list[Array]:
+            context.inputs = list(inputs)
+            try:
+                kernel(context)
+                outputs = [np.asarray(array, order="C") for array in context.outputs]
+            finally:
+                context.inputs, context.outputs = [], []
+            check_shapes("output", outputs, shapes)
+            return outputs
+
+        def check_and_compute(inputs: Sequence[Array | None]) -> list[Array]:
+            shapes = output_shapes(node, node.operator.infer_from(node, inputs))
+            sizes = _sizes(node, shapes, host.options.max_tensor_bytes)
+            if all(size == 0 for size in sizes):
+                return [np.empty(known(s) or (), x.dtype) for s, x in zip(shapes, node.outputs, strict=True)]
+            claims = [
+                host.reserve(size) if size and size >= _SMALLEST_CLAIM and value.nbytes is None else None
+                for size, value in zip(sizes, node.outputs, strict=True)
+            ]
+            outputs = compute(inputs, shapes)
+            for array, claim in zip(outputs, claims, strict=True):
+                if claim is not None:
+                    hold(array, claim)
+            return outputs
+
+        def step(inputs: Sequence[Array | None], run: Run) -> list[Array]:
+            try:
+                if trusted and all(inputs[index] is not None for index in fed):
+                    return compute(inputs, declared)
+                return check_and_compute(inputs)
+            except Exception as error:
+                raise as_hal_error(error, node) from error
+
+        return step
+
+
+def _sizes(node: Node, shapes: Sequence[Shape | None], limit: int) -> list[int | None]:
+    sizes = []
+    for value, shape in zip(node.outputs, shapes, strict=True):
+        dims = known(shape)
+        size = None if dims is None else math.prod(dims) * value.dtype.itemsize
+        if size and size > limit:
+            raise too_large(f"a tensor {value.dtype}{format_shape(shape)}", size, limit)
+        sizes.append(size)
+    return sizes
+
+
+class Plan:
+    """Tensors live in numbered slots, each emptied after its last use. It keeps no Values."""
+
+    def __init__(self, steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        slots = {value: slot for slot, value in enumerate(inputs)}
+
+        def number(values: Sequence[Value]) -> list[int]:
+            return [slots.setdefault(value, len(slots)) for value in values]
+
+        self.outputs = number(outputs)
+        self.steps = []
+        needed = set(self.outputs)
+        for unit, read, written in reversed(steps):
+            reads, writes = number(read), number(written)
+            frees = set(reads + writes) - needed
+            needed |= frees
+            self.steps.append((unit, reads, writes, list(frees)))
+        self.steps.reverse()
+        self.constants = [value.data for value in slots][len(inputs) :]
+        fresh = {value for step in steps if isinstance(step.unit, EngineUnit) for value in step.outputs}
+        self.may_borrow = [index for index, value in enumerate(outputs) if value not in fresh]
+
+    def instantiate(self, host: Host) -> Instance:
+        steps = [(unit.instantiate(host), *wiring) for unit, *wiring in self.steps]
+        constants, output_slots, may_borrow = self.constants, self.outputs, self.may_borrow
+
+        def execute(inputs: Sequence[Array | None], run: Run) -> list[Array]:
+            slots: list[Any] = [*inputs, *constants]
+            with np.errstate(all="ignore"):
+                for call, reads, writes, frees in steps:
+                    check_deadline(run)
+                    results = call([slots[slot] for slot in reads], run)
+                    for index, slot in enumerate(writes):
+                        slots[slot] = results[index]
+                    del results
+                    for slot in frees:
+                        slots[slot] = None
+            outputs = [slots[slot] for slot in output_slots]
+            if may_borrow:
+                # A kernel may return a view of an input, whose memory the caller is free to reuse.
+                lent = {id(_owner(array)) for array in inputs if array is not None}
+                for index in may_borrow:
+                    owner = _owner(outputs[index])
+                    if id(owner) in lent or not owner.flags.owndata:
+                        outputs[index] = outputs[index].copy()
+            return outputs
+
+        return execute
+
+
+def _owner(array: Array) -> Array:
+    return array.base if isinstance(array.base, np.ndarray) else array
