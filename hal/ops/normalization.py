@@ -3,10 +3,15 @@
 import numpy as np
 
 from nnhal.hal.enums import OperationType as Op
-from nnhal.hal.errors import require
 from nnhal.hal.graph import Value
 from nnhal.hal.ops.definition import operator
-from nnhal.hal.ops.rules import checked_axis, fixed_quantization, require_at_least, same_shape
+from nnhal.hal.ops.rules import (
+    checked_axis,
+    fixed_quantization,
+    require_at_least,
+    require_positive,
+    same_shape,
+)
 from nnhal.hal.ops.signature import FLOAT16, FLOAT32, FLOATS, QUANT8, Signature
 from nnhal.hal.ops.windows import Slide
 from nnhal.hal.tensor import Array, Shape
@@ -20,7 +25,7 @@ def _shape_with_axis(x: Value, axis: int) -> Shape:
 
 
 def _softmax_shape(x: Value, beta: float, axis: int) -> Shape:
-    require(beta > 0, f"beta must be positive, got {beta}")
+    require_positive(beta=beta)
     return _shape_with_axis(x, axis)
 
 

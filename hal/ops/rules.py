@@ -8,7 +8,7 @@ import numpy as np
 from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.graph import Node, Value
-from nnhal.hal.tensor import Quantization, Shape, format_shape
+from nnhal.hal.tensor import Quantization, Shape, fits, format_shape
 
 MAX_RANK = 32  # numpy broadcasts no further
 
@@ -57,9 +57,22 @@ def checked_axes(axes: Value, rank: int) -> set[int]:
     return {axis for axis in range(rank) if axis in axes.array or axis - rank in axes.array}
 
 
-def require_shape(name: str, value: Value, *dims: int) -> None:
-    if value.dims != dims:
+def require_shape(name: str, value: Value, *dims: int | None) -> None:
+    """None stands for any extent."""
+    if not fits(value.dims, dims):
         raise invalid(f"{name} must have shape {format_shape(dims)}, got {format_shape(value.dims)}")
+
+
+def require_shapes(**operands: tuple[Value | None, Shape]) -> None:
+    """`require_shape` for each operand that is not omitted."""
+    for name, (value, shape) in operands.items():
+        if value is not None:
+            require_shape(name, value, *shape)
+
+
+def require_positive(**parameters: float) -> None:
+    for name, number in parameters.items():
+        require(number > 0, f"{name} must be positive, got {number}")
 
 
 def require_at_least(lowest: int, **parameters: int) -> None:
