@@ -24,11 +24,6 @@ PIXEL_QUANTIZATION = Quantization(0.125)
 Survivors: TypeAlias = Iterator[tuple[float, int]]
 
 
-def require_positive(**parameters: float) -> None:
-    for name, number in parameters.items():
-        require(number > 0, f"{name} must be above 0, got {number}")
-
-
 def check_pixel_quantization(node: Node) -> None:
     parameters = node.binding.inputs + node.binding.outputs
     for parameter, value in zip(parameters, node.inputs + node.outputs, strict=True):

@@ -17,11 +17,10 @@ from nnhal.hal.ops.boxes import (
     decode,
     hard_survivors,
     refine,
-    require_positive,
     soft_survivors,
 )
 from nnhal.hal.ops.definition import operator
-from nnhal.hal.ops.rules import quantization_of, require_shape
+from nnhal.hal.ops.rules import quantization_of, require_positive, require_shape
 from nnhal.hal.ops.signature import F16, F32, FLOAT16, FLOAT32, FLOATS, Q16_SYMM, Signature
 from nnhal.hal.tensor import Array, Shape
 

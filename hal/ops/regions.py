@@ -12,10 +12,9 @@ from nnhal.hal.ops.boxes import (
     check_batch_indexes,
     check_corners,
     check_pixel_quantization,
-    require_positive,
 )
 from nnhal.hal.ops.definition import operator
-from nnhal.hal.ops.rules import require_shape, same_quantization
+from nnhal.hal.ops.rules import require_positive, require_shape, same_quantization
 from nnhal.hal.ops.signature import F16, Signature
 from nnhal.hal.tensor import Array, Shape, round_half_away
 
