@@ -1,5 +1,6 @@
 """What clients and the server share: the HAL's enums and structs, errors, and ModelBuilder."""
 
+from nnhal.hal.builder import ModelBuilder
 from nnhal.hal.enums import (
     DeviceType,
     ErrorStatus,
@@ -64,6 +65,7 @@ __all__ = [
     "HalError",
     "Memory",
     "Model",
+    "ModelBuilder",
     "ModelInterface",
     "ModelSignature",
     "NumberOfCacheFiles",

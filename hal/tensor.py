@@ -90,6 +90,14 @@ def merge(shape: Shape | None, other: Shape | None) -> Shape | None:
     return tuple(b if a is None else a for a, b in zip(shape, other, strict=True))
 
 
+def common_shape(*shapes: Shape | None) -> Shape | None:
+    """What is known of a tensor that has one of these shapes."""
+    ranked = [shape for shape in shapes if shape is not None]
+    if len(ranked) < len(shapes) or len(set(map(len, ranked))) > 1:
+        return None
+    return tuple(extents[0] if len(set(extents)) == 1 else None for extents in zip(*ranked, strict=True))
+
+
 def format_shape(shape: Shape | None) -> str:
     if shape is None:
         return "[...]"
@@ -109,6 +117,11 @@ class Quantization:
     scale: float | tuple[float, ...]
     zero_point: int | tuple[int, ...] = 0
     axis: int | None = None
+
+    def in_float32(self) -> "Quantization":
+        """With its scales as a Model carries them."""
+        scale = np.asarray(self.scale, np.float32).tolist()
+        return Quantization(scale if self.axis is None else tuple(scale), self.zero_point, self.axis)
 
     def dequantize(self, stored: Array) -> Array:
         scale, zero_point = self._broadcast(stored.ndim)

@@ -8,7 +8,7 @@ from nnhal.hal.graph import Graph, Node, Value
 from nnhal.hal.ops.definition import Operator, register
 from nnhal.hal.ops.rules import same_shape
 from nnhal.hal.ops.signature import BOOL8, Signature
-from nnhal.hal.tensor import TENSOR_EXTENSION, Array, Shape, TensorInfo, fits
+from nnhal.hal.tensor import TENSOR_EXTENSION, Array, Shape, common_shape, fits
 
 
 def subgraphs(node: Node) -> list[Graph]:
@@ -54,25 +54,20 @@ def _check_while(node: Node) -> None:
     _check_pairs("output", node.outputs, body.outputs[: len(node.outputs)])
 
 
-def _common(a: Shape | None, b: Shape | None) -> Shape | None:
-    """What is known of a tensor that has one shape or the other."""
-    if a is None or b is None or len(a) != len(b):
-        return None
-    return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
-
-
 def _if_shapes(node: Node) -> list[Shape | None]:
     then, otherwise = subgraphs(node)
-    return [_common(a.shape, b.shape) for a, b in zip(then.outputs, otherwise.outputs, strict=True)]
+    return [common_shape(a.shape, b.shape) for a, b in zip(then.outputs, otherwise.outputs, strict=True)]
 
 
 def _while_shapes(node: Node) -> list[Shape | None]:
     _, body = subgraphs(node)
-    return [_common(a.shape, b.shape) for a, b in zip(node.inputs[2:], body.outputs, strict=False)]
+    return [common_shape(a.shape, b.shape) for a, b in zip(node.inputs[2:], body.outputs, strict=False)]
 
 
-def _infos(values: Sequence[Value]) -> list[TensorInfo]:
-    return [TensorInfo(shape=None, dtype=each.dtype, quantization=each.quantization) for each in values]
+def _check_copy(node: Node) -> None:
+    """Only the stored numbers are copied, so the quantization may change."""
+    [x], [copy] = node.inputs, node.outputs
+    require(x.dtype == copy.dtype, f"the output must be {x.dtype}, got {copy.dtype}")
 
 
 def _copy(x: Array) -> Array:
@@ -106,8 +101,7 @@ IDENTITY = register(
         extension=TENSOR_EXTENSION,
         signatures=[Signature("x: any -> any")],
         shape=same_shape,
-        check=lambda node: _check_pairs("output", node.outputs, node.inputs),
-        outputs=lambda inputs, _: _infos(inputs),
+        check=_check_copy,
         function=_copy,
     )
 )
