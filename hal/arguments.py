@@ -12,7 +12,7 @@ from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import HalError, invalid, require
 from nnhal.hal.graph import Node, NotKnownYet, Value
 from nnhal.hal.ops.definition import Operator
-from nnhal.hal.ops.signature import ANY, I32, Parameter, Signature, TypeRow, allows, match
+from nnhal.hal.ops.signature import ANY, I32, Q8_SIGNED, Q8_SYMM, Parameter, Signature, TypeRow, allows, match
 from nnhal.hal.tensor import (
     OPERAND_DTYPES,
     SCALAR_TYPES,
@@ -161,6 +161,8 @@ def _misfit(signature: Signature, arguments: list[_Argument], row: TypeRow, dtyp
             wrong += not allows(kind, given.type)
         elif given is not None and kind != ANY:
             wrong += not _converts(given, kind)
+            # Signatures that differ only in their outputs are told apart by a flag's default.
+            converted += isinstance(parameter.default, bool) and bool((given != parameter.default).any())
             converted += (given.dtype != OPERAND_DTYPES[kind]) + (
                 given.dtype.kind != OPERAND_DTYPES[kind].kind
             )
@@ -182,7 +184,9 @@ def _converts(array: Array, kind: OperandType) -> bool:
 def _operand(argument: _Argument, kind: Any) -> Value:
     parameter, given, _ = argument
     if isinstance(given, Value):
-        return given
+        unshifted = given.type == Q8_SIGNED and given.quantization and not given.quantization.zero_point
+        symmetric = kind == Q8_SYMM and unshifted and given.data is not None
+        return dataclasses.replace(given, type=kind) if symmetric else given
     if kind == ANY:
         if given is None:
             return Value(type=None, dtype=np.dtype(np.uint8), shape=None, omitted=True)

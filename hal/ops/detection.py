@@ -45,6 +45,7 @@ def _transform_shape(boxes: Value, deltas: Value, batch_indexes: Value, image_si
     ),
     shape=_transform_shape,
     check=check_pixel_quantization,
+    quantization=quantization_of("boxes"),
     real=True,
 )
 def axis_aligned_bbox_transform(

@@ -14,6 +14,7 @@ from nnhal.hal.graph import Node
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.recurrent import (
     ACTIVATIONS,
+    BIDIRECTIONAL_OUTPUTS,
     Operands,
     batch_size,
     bidirectional_shapes,
@@ -198,11 +199,11 @@ _BOTH_STATES = "fw_output_state: T[2], fw_cell_state: T[2], bw_output_state: T[2
         Signature(
             f"""x: T[3], {cell_signature("fw_")}, {cell_signature("bw_")}, {_BOTH_STATES}, aux_input?: T,
             {for_gates("fw_aux_to_{}?: T")}, {for_gates("bw_aux_to_{}?: T")}, {_PARAMETERS},
-            merge_outputs: bool = False, time_major: bool = False,
+            merge_outputs: bool = {merged}, time_major: bool = False,
             {for_gates("fw_{}_norm?: T")}, {for_gates("bw_{}_norm?: T")} -> {outputs} | {_BOTH_STATES}""",
             **_TYPES,
         )
-        for outputs in ("fw_output: T, bw_output: T", "output: T")
+        for merged, outputs in BIDIRECTIONAL_OUTPUTS.items()
     ),
     shape=_bidirectional_shapes,
     real=True,

@@ -53,12 +53,17 @@ def _require_quantization(name: str, value: Value, expected: Quantization | None
     require(value.quantization == expected, f"{name} must have {expected}, got {value.quantization}")
 
 
+def _check_new_states(node: Node) -> None:
+    for parameter, value in zip(node.binding.outputs, node.outputs, strict=True):
+        state = node["cell_state" if parameter.name == "cell_state" else "output_state"]
+        _require_quantization(f"the new {parameter.name}", value, state.quantization)
+
+
 def _check_16bit(node: Node) -> None:
     weights = node["input_to_input"]
     for name, expected in {"x": _UNIT_RANGE, "output_state": _UNIT_RANGE, "cell_state": _Q4}.items():
         _require_quantization(name, node[name], expected)
-    _require_quantization("the new cell_state", node.outputs[0], _Q4)
-    _require_quantization("output", node.outputs[1], _UNIT_RANGE)
+    _check_new_states(node)
     for gate in GATES:
         for name in (f"input_to_{gate}", f"recurrent_to_{gate}"):
             _require_quantization(name, node[name], weights.quantization)
@@ -143,16 +148,19 @@ def _clip(codes: Array, limit: float, like: Value) -> Array:
 @operator(
     OperationType.QUANTIZED_LSTM,
     Signature(
-        f"""x: T[2], {cell_signature(weights="W", peepholes="C", biases="B")}, output_state: T[2],
-        cell_state: C[2], {for_gates("{}_norm?: C")}, cell_clip?: float = 0.0, projection_clip?: float = 0.0,
+        f"""x: T[2], {cell_signature(weights="W", peepholes="N", biases="B")}, output_state: H[2],
+        cell_state: C[2], {for_gates("{}_norm?: N")}, cell_clip?: float = 0.0, projection_clip?: float = 0.0,
         {for_gates(f"{{}}_scale: float = {_Q3_SCALE}")}, hidden_zero_point: int = 0,
-        hidden_scale: float = {1 / 128} -> output_state: T, cell_state: C, output: T""",
+        hidden_scale: float = {1 / 128} -> output_state: H, cell_state: C, output: H""",
         T=[Q8_SIGNED],
+        H=[Q8_SIGNED],
+        N=[Q16_SYMM],
         W=[Q8_SYMM],
         B=[I32],
         C=[Q16_SYMM],
     ),
     shape=_quantized_shapes,
+    check=_check_new_states,
 )
 def quantized_lstm(
     node: Node, cell_state: Array, hidden_zero_point: int, hidden_scale: float, **cell: Any

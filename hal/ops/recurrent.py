@@ -33,6 +33,7 @@ ACTIVATIONS: dict[int, Activation] = {
     4: np.tanh,
     6: sigmoid,
 }
+BIDIRECTIONAL_OUTPUTS = {False: "fw_output: T, bw_output: T", True: "output: T"}  # by merge_outputs
 
 
 def recurrent_rule(rule: Callable[[Node, Operands], list[Shape]]) -> Callable[..., list[Shape]]:
@@ -206,11 +207,11 @@ def _bidirectional_rnn_shapes(node: Node, operands: Operands) -> list[Shape]:
     *(
         Signature(
             f"""x: T[3], {_rnn_cell("fw_")}, {_rnn_cell("bw_")}, aux_input?: T, fw_aux_weights?: T,
-            bw_aux_weights?: T, activation: int = 4, time_major: bool = False, merge_outputs: bool = False
+            bw_aux_weights?: T, activation: int = 4, time_major: bool = False, merge_outputs: bool = {merged}
             -> {outputs} | fw_state: T, bw_state: T""",
             T=FLOATS,
         )
-        for outputs in ("fw_output: T, bw_output: T", "output: T")
+        for merged, outputs in BIDIRECTIONAL_OUTPUTS.items()
     ),
     shape=_bidirectional_rnn_shapes,
     real=True,
