@@ -26,6 +26,7 @@ from nnhal.hal.tensor import (
 _PADDING_SCHEMES = {"same": 1, "valid": 2}
 # Stand-ins for open extents. An output extent that comes out the same for all does not depend on them.
 _PROBES = (1, 840, 1680)
+_MOST_OUTPUTS = 2**16
 
 
 class _Argument(NamedTuple):
@@ -218,7 +219,7 @@ def _outputs(
     if count is None:
         counts = [x.data.item() for each, x in pairs if each.name == "count" and x.data is not None]
         count = counts[0] if signature.outputs.variadic and counts else signature.outputs.lengths[0]
-    parameters = signature.outputs.spread(count)
+    parameters = signature.outputs.spread(count) if count <= _MOST_OUTPUTS else None
     if parameters is None:
         raise invalid(f"there cannot be {count} outputs in ({signature.text})")
     outputs = []

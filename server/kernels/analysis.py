@@ -11,6 +11,7 @@ from nnhal.hal.errors import HalError, invalid
 from nnhal.hal.graph import Node, NotKnownYet, Value
 from nnhal.hal.operands import OPAQUE
 from nnhal.hal.ops.context import OpContext
+from nnhal.hal.ops.rules import MAX_RANK
 from nnhal.hal.tensor import Shape, fits, format_shape, known, merge
 
 # Folding may read and write this much in one graph, and may grow no operation's data beyond the floor.
@@ -40,6 +41,9 @@ def output_shapes(node: Node, inferred: Sequence[Shape | None]) -> list[Shape | 
             shape = tuple([None if extent is None else int(extent) for extent in shape])
             if not fits(value.shape, shape) or any(extent < 0 for extent in shape if extent):
                 raise invalid(f"output {index} is declared {value.info}, and would be {format_shape(shape)}")
+            # Even an empty array has strides, which must fit in 64 bits.
+            if len(shape) > MAX_RANK or (0 in shape and math.prod(filter(None, shape)) >= 2**60):
+                raise invalid(f"output {index} would be {format_shape(shape)}, which no array can be")
             shapes.append(merge(value.shape, shape))
         else:
             shapes.append(value.shape)
