@@ -70,7 +70,7 @@ class Value:
         return TensorInfo(name=self.name, shape=self.shape, dtype=self.dtype, quantization=self.quantization)
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
+@dataclass(eq=False, slots=True, weakref_slot=True, kw_only=True)
 class Node:
     """An operation whose operands match one of its operator's signatures."""
 

@@ -54,16 +54,24 @@ _QUANTIZED_TYPES = {
     "int32": OperandType.TENSOR_INT32,
 }
 _NUMPY_DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhilBHILefdFD"}
+_ML_DTYPES = (
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+)
 
 
 def dtype_named(name: str) -> DType:
-    if name == "bfloat16":
+    if name in _ML_DTYPES:
         import ml_dtypes
 
-        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        dtype: DType = np.dtype(getattr(ml_dtypes, name))
+        return dtype
     if name not in _NUMPY_DTYPES:
-        raise invalid(f"unknown dtype {name!r}; expected one of {', '.join(_NUMPY_DTYPES)}, bfloat16")
+        raise invalid(f"unknown dtype {name!r}; expected one of {', '.join([*_NUMPY_DTYPES, *_ML_DTYPES])}")
     return _NUMPY_DTYPES[name]
 
 

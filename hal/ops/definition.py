@@ -126,6 +126,11 @@ class Operator:
         return kernel
 
 
+def declared_shapes(node: Node) -> list[Shape | None]:
+    """The rule of an operator that only its engine understands, which holds the model to what it declares."""
+    return [value.shape for value in node.outputs]
+
+
 def register(definition: Operator) -> Operator:
     if definition.name in OPERATORS:
         raise invalid(f"two operators are called {definition.name!r}")

@@ -25,11 +25,11 @@ def too_large(what: object, nbytes: int, limit: int) -> HalError:
 
 
 def check_values(values: Sequence[Value], max_tensor_bytes: int) -> None:
-    """An open extent counts as 1, the least that holds anything."""
+    """An open extent counts as 1, the least that holds anything. Constants count as part of the model."""
     for value in values:
         if value.dtype is OPAQUE:
             raise invalid("an operand's type belongs to an extension that this device does not have")
-        if value.shape and (nbytes := _nbytes(value, 1)) > max_tensor_bytes:
+        if value.data is None and value.shape and (nbytes := _nbytes(value, 1)) > max_tensor_bytes:
             raise too_large(f"a tensor {value.info}", nbytes, max_tensor_bytes)
 
 

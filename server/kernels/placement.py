@@ -1,7 +1,6 @@
 """Decides where each operation of a graph runs, or why it cannot."""
 
 import functools
-import importlib
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
@@ -17,11 +16,6 @@ LITERT, ONNX_RUNTIME, EV = "litert", "onnxruntime", "ev"
 NUMPY, PLAN, FOLDED = "numpy", "plan", "folded"
 DEFERRED = "deferred"  # placed again when the input shapes are known
 
-_ENGINE_CLASSES = {
-    LITERT: ("litert", "LiteRtEngine"),
-    ONNX_RUNTIME: ("onnx", "OnnxEngine"),
-    EV: ("ev", "EvEngine"),
-}
 _ENGINE_OF_EXTENSION = {
     None: LITERT,
     "nnhal.litert": LITERT,
@@ -32,11 +26,20 @@ _ENGINE_OF_EXTENSION = {
 }
 
 
-@functools.cache
-def load_engine(name: str) -> Engine:
-    module, kind = _ENGINE_CLASSES[name]
-    engine: Engine = getattr(importlib.import_module(f"{__package__}.{module}"), kind)()
-    return engine
+@functools.lru_cache(maxsize=16)
+def load_engine(name: str, options: CompileOptions) -> Engine:
+    """Each is imported when the first operation that it might run appears."""
+    if name == LITERT:
+        from nnhal.server.kernels.litert import LiteRtEngine
+
+        return LiteRtEngine()
+    if name == ONNX_RUNTIME:
+        from nnhal.server.kernels.onnx import OnnxEngine
+
+        return OnnxEngine(options)
+    from nnhal.server.kernels.ev import EvEngine
+
+    return EvEngine()
 
 
 class Site(NamedTuple):
@@ -54,7 +57,11 @@ class Placement:
     def runs(self) -> list[tuple[str, list[Node]]]:
         """Consecutive operations at one site, with its engine. Folded ones do not interrupt them."""
         nodes = (node for node, site in self.sites.items() if site.engine != FOLDED)
-        return [(site.engine, list(run)) for site, run in groupby(nodes, self.sites.__getitem__)]
+        return [(site.engine, list(run)) for (site, _), run in groupby(nodes, self._run_key)]
+
+    def _run_key(self, node: Node) -> tuple[Site, Node | None]:
+        site = self.sites[node]
+        return site, node if site.engine == ONNX_RUNTIME else None  # each ONNX model has its own session
 
 
 def place(graph: Graph, options: CompileOptions, *, may_defer: bool) -> Placement:
@@ -115,7 +122,7 @@ class _Placer:
             return Site(NUMPY)
         if name is None:
             raise invalid("it has no kernel")
-        engine = load_engine(name)
+        engine = load_engine(name, self.options)
         try:
             reason = engine.refusal(node)
         except NotKnownYet:

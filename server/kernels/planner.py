@@ -80,7 +80,7 @@ def compile_graph(placement: Placement, options: CompileOptions, callees: Mappin
             compiled.partitions += _deferred_partitions(nodes, trial)
             compiled.steady &= trial is not None and _is_steady(trial)
         else:
-            segment = load_engine(engine).compile(nodes, inputs, outputs)
+            segment = load_engine(engine, options).compile(nodes, inputs, outputs)
             steps.append(Step(EngineUnit(segment), inputs, outputs))
             compiled.nbytes += segment.nbytes
             compiled.instance_bytes += segment.instance_bytes

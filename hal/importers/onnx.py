@@ -1,0 +1,40 @@
+"""An .onnx file travels whole, as one operation, with the files of external weights that it names."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from nnhal.hal.errors import invalid, require
+from nnhal.hal.export import to_model
+from nnhal.hal.graph import Graph, Value
+from nnhal.hal.model import Bytes, Model
+from nnhal.hal.onnx_file import external_data, interface, parts, read_onnx
+from nnhal.hal.ops.onnx import ONNX_MODEL, OnnxOperation
+
+
+def import_onnx(data: Bytes, *, folder: Path) -> Model:
+    """External weights are read from `folder`, and never from outside it."""
+    model = read_onnx(data).model
+    inputs, outputs = ([Value.of(info) for info in side] for side in interface(model.graph))
+    externals = (external_data(part) for part in parts(model) if isinstance(part, onnx.TensorProto))
+    locations = sorted({entries["location"] for entries in externals if entries})
+    read_once = functools.cache(lambda path: np.fromfile(path, np.uint8))
+    try:
+        files = [np.frombuffer(data, np.uint8), *(read_once(_inside(folder, each)) for each in locations)]
+    except (OSError, RuntimeError, ValueError) as error:
+        raise invalid(f"cannot read the external weights: {error}") from error
+    payload = OnnxOperation(external_files=locations)
+    node = ONNX_MODEL.node([*inputs, *map(Value.constant, files)], outputs, payload)
+    return to_model(Graph(nodes=[node], inputs=inputs, outputs=outputs))
+
+
+def _inside(folder: Path, location: str) -> Path:
+    path = (folder / location).resolve()
+    require(
+        path.is_relative_to(folder.resolve()),
+        f"the external weights {location!r} are outside the model's folder, or a link out of it",
+    )
+    require(path.is_file(), f"the external weights {location!r} are not a file beside the model")
+    return path

@@ -1,0 +1,147 @@
+"""An ONNX model ready to load, and its executions."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnhal.hal.enums import ErrorStatus
+from nnhal.hal.errors import HalError, invalid
+from nnhal.hal.tensor import Array, DType, Shape
+from nnhal.server.kernels.contract import Instance, Run
+from nnhal.server.kernels.plan import check_deadline, check_shapes
+
+# The runtime would otherwise start reporting its use to its makers as it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime as ort
+
+_SETTINGS = {
+    "session.load_model_format": "ONNX",
+    "session.intra_op.allow_spinning": "0",
+    "session.x64quantprecision": "1",  # without VNNI, the faster int8 kernels saturate
+    "session.use_external_initializer_file_buffers_directly": "1",
+    "session.use_env_allocators": "1",
+    "session.use_device_allocator_for_initializers": "1",
+    "optimization.constant_folding_max_output_size_in_bytes": str(2**28),
+}
+_FATAL = 4  # Errors reach the caller, so the runtime need not log them too.
+_MOST_WORKING_BYTES = 2**27
+_LOADING = threading.Lock()
+
+
+class Port(NamedTuple):
+    name: str
+    dtype: DType
+    element_type: int  # ONNX's number for the dtype
+    shape: Shape | None
+    position: int = 0  # of an input, among the segment's
+
+
+@dataclass(eq=False, kw_only=True)
+class OnnxSegment:
+    model: bytes
+    weights: dict[str, Array]  # by the location that `model` gives them
+    inputs: list[Port]
+    outputs: list[Port]
+    memory_limit: int
+    constants: dict[str, Array] = field(default_factory=dict)  # inputs that are the same in every execution
+    sessions: dict[int, Any] = field(default_factory=dict)  # by thread count; instances share them
+
+    def __post_init__(self) -> None:
+        size = len(self.model) + sum(array.size for array in self.weights.values())
+        self.nbytes = 2 * size  # with the copy that the runtime packs for its kernels
+        self.instance_bytes = min(size, _MOST_WORKING_BYTES)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"sessions": {}}
+
+    def session(self, threads: int) -> Any:
+        if threads not in self.sessions:
+            with _LOADING:
+                if threads not in self.sessions:
+                    self.sessions[threads] = self._load(threads)
+        return self.sessions[threads]
+
+    def _load(self, threads: int) -> Any:
+        ort.set_default_logger_severity(_FATAL)
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, _FATAL
+        for key, setting in _SETTINGS.items():
+            options.add_session_config_entry(key, setting)
+        if weights := list(self.weights.values()):
+            sizes = [array.size for array in weights]
+            options.add_external_initializers_from_files_in_memory(list(self.weights), weights, sizes)
+        # A session takes whichever arena was registered last, and only a registered one can have a limit.
+        memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": self.memory_limit}))
+        try:
+            return ort.InferenceSession(
+                self.model,
+                options,
+                ["CPUExecutionProvider"],
+                enable_fallback=False,
+                read_config_from_model=False,
+            )
+        except Exception as error:
+            raise invalid(f"ONNX Runtime cannot load the model: {error}") from error
+
+    def instantiate(self, threads: int) -> Instance:
+        session = self.session(threads)
+        names, shapes = [port.name for port in self.outputs], [port.shape for port in self.outputs]
+        # The runtime's numpy interface lacks the dtypes that numpy itself lacks.
+        plain = all(port.dtype.isbuiltin == 1 for port in self.inputs + self.outputs)
+        call = session.run if plain else lambda *arguments: self._run_as_bytes(session, *arguments)
+
+        def execute(inputs: Sequence[Array | None], run: Run) -> Sequence[Array]:
+            feed = self.constants.copy()
+            for port in self.inputs:
+                if (array := inputs[port.position]) is None:
+                    raise invalid(f"input {port.name!r} may not be omitted")
+                feed[port.name] = array if array.flags.aligned else array.copy()
+            # New for each execution, so that an interrupt that comes late cannot stop the next.
+            options = ort.RunOptions()
+            run.interrupt = lambda: setattr(options, "terminate", True)
+            try:
+                check_deadline(run)
+                outputs: list[Array] = call(names, feed, options)
+            except Exception as error:
+                check_deadline(run)
+                raise HalError(_status(error), f"ONNX Runtime: {error}") from error
+            finally:
+                run.interrupt = None
+            check_shapes("output", outputs, shapes)
+            return outputs
+
+        return execute
+
+    def _run_as_bytes(
+        self, session: Any, names: list[str], feed: dict[str, Array], options: Any
+    ) -> list[Array]:
+        types = {port.name: port.element_type for port in self.inputs}
+        values = {
+            name: ort.OrtValue.ortvalue_from_numpy(array)
+            if array.dtype.isbuiltin == 1
+            else ort.OrtValue.ortvalue_from_numpy_with_onnx_type(
+                array.view(f"u{array.itemsize}"), types[name]
+            )
+            for name, array in feed.items()
+        }
+        outputs = []
+        for value, port in zip(
+            session.run_with_ort_values(names, values, options), self.outputs, strict=True
+        ):
+            outputs.append(array := np.empty(value.shape(), port.dtype))
+            if array.size:
+                ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+        return outputs
+
+
+def _status(error: Exception) -> ErrorStatus:
+    if isinstance(error, MemoryError) or "Available memory of" in str(error):
+        return ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT
+    invalid_input = type(error).__name__ == "InvalidArgument"
+    return ErrorStatus.INVALID_ARGUMENT if invalid_input else ErrorStatus.GENERAL_FAILURE
