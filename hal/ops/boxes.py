@@ -44,21 +44,32 @@ def check_batch_indexes(indexes: Array, batches: int) -> None:
 
 def decode(centers: Array, sizes: Array, deltas: Array) -> Array:
     """Boxes moved by two deltas, in units of their size, and scaled by the exponentials of two more."""
-    centers = centers + deltas[..., :2] * sizes
-    with np.errstate(over="ignore"):
-        halves = np.exp(deltas[..., 2:]) * sizes / 2
-    return np.concatenate([centers - halves, centers + halves], axis=-1)
+    boxes = np.empty(deltas.shape, np.float32)
+    for axis in (0, 1):  # numpy is slow along an axis of two
+        center = centers[..., axis] + deltas[..., axis] * sizes[..., axis]
+        half = np.exp(deltas[..., axis + 2]) * sizes[..., axis] / 2
+        boxes[..., axis], boxes[..., axis + 2] = center - half, center + half
+    return boxes
 
 
 def refine(boxes: Array, deltas: Array, image_sizes: Array) -> Array:
     """`decode` from corners, clipped to images of that height and width."""
     low, high = boxes[..., :2], boxes[..., 2:]
-    return decode((low + high) / 2, high - low, deltas).clip(0, image_sizes[..., [1, 0, 1, 0]])
+    boxes = decode((low + high) / 2, high - low, deltas)
+    for corner in range(4):
+        boxes[..., corner] = np.minimum(np.maximum(boxes[..., corner], 0), image_sizes[..., 1 - corner % 2])
+    return boxes
+
+
+def ranked(scores: Array, candidates: Array) -> Array:
+    """Best first, and equals in order. Sorting score and index as one integer beats a stable argsort."""
+    bits = (0 - scores[candidates]).view(np.int32).astype(np.int64)
+    return np.sort(np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) << 32 | candidates) & 0xFFFFFFFF
 
 
 def hard_survivors(boxes: Array, scores: Array, candidates: Array, iou_threshold: float) -> Survivors:
     """The candidates that overlap no better survivor by the threshold or more."""
-    waiting = candidates[np.argsort(-scores[candidates], kind="stable")]
+    waiting = ranked(scores, candidates)
     kept = np.empty((4, 0), boxes.dtype)
     block_size = 16
     while waiting.size:

@@ -16,6 +16,7 @@ from nnhal.hal.ops.boxes import (
     check_pixel_quantization,
     decode,
     hard_survivors,
+    ranked,
     refine,
     soft_survivors,
 )
@@ -166,7 +167,7 @@ def generate_proposals(
     found: list[tuple[Array, Array, Array]] = [(np.empty(0), np.empty((0, 4)), np.empty(0))]
     for batch, image_size in enumerate(image_sizes):
         flat = scores[batch].ravel()
-        chosen = _largest(flat, pre_nms_limit)
+        chosen = ranked(flat, np.flatnonzero(~np.isnan(flat)))[: pre_nms_limit if pre_nms_limit > 0 else None]
         y, x, anchor = np.unravel_index(chosen, scores.shape[1:])
         placed = anchors[anchor] + np.stack([x, y, x, y], axis=1).astype(np.float32) * strides
         boxes = refine(placed, deltas[batch].reshape(-1, 4)[chosen], image_size)
@@ -176,15 +177,6 @@ def generate_proposals(
         kept, indexes, _ = best_of([survivors], post_nms_limit if post_nms_limit > 0 else None)
         found.append((kept, boxes[indexes], np.full(len(kept), batch)))
     return [np.concatenate(column) for column in zip(*found, strict=True)]
-
-
-def _largest(scores: Array, limit: int) -> Array:
-    """The indexes of the `limit` largest scores, or of all. Equal scores stay in order."""
-    if not 0 < limit < scores.size:
-        return np.arange(scores.size)
-    least = -np.partition(-scores, limit - 1)[limit - 1]
-    above, level = np.flatnonzero(~(scores <= least)), np.flatnonzero(scores == least)
-    return np.concatenate([above, level])[:limit]
 
 
 def _postprocessing_shapes(
