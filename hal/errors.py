@@ -17,6 +17,10 @@ class HalError(Exception):
     def __str__(self) -> str:
         return f"{self.status.name}: {self.message}"
 
+    def copy(self) -> "HalError":
+        """Without a traceback: safe to keep, since it holds no frames, and to raise again."""
+        return type(self)(self.status, self.message)
+
 
 class NotFoundError(HalError):
     """A handle, model name or cache token that the device does not know."""
