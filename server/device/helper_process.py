@@ -1,0 +1,99 @@
+"""The helper process: validates and compiles models at low priority, away from the serving process's GIL.
+
+It is handed each model as a file descriptor and answers with a pickle, whose large buffers follow it raw.
+"""
+
+import gc
+import logging
+import mmap
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nnhal.hal import ErrorStatus, HalError
+from nnhal.hal.model_file import decode_model
+from nnhal.server.kernels.contract import CompileOptions
+
+LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Task:
+    options: CompileOptions
+    only_ask: bool  # which operations are supported, instead of compiling
+
+
+@dataclass(frozen=True)
+class Answer:
+    pickled: bytes  # the result, or a HalError
+    # Each buffer's length, and its offset if it is part of the model and so need not be sent back.
+    buffers: list[tuple[int, int | None]]
+
+
+def main() -> None:
+    os.nice(10)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    from nnhal.server.kernels import compiler  # noqa: F401  (loaded now, ahead of the first model)
+
+    gc.freeze()
+    with socket.socket(fileno=int(sys.argv[1])) as channel:
+        while _answer_next(channel):
+            pass
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # the parent holds the other end, and never writes
+    os._exit(0)
+
+
+def _answer_next(channel: socket.socket) -> bool:
+    message, descriptors, _, _ = socket.recv_fds(channel, 65_536, 1)
+    if not message:
+        return False
+    image = memoryview(mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_READ))
+    os.close(descriptors[0])
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(_perform(pickle.loads(message), image), 5, buffer_callback=buffers.append)
+    views = [buffer.raw() for buffer in buffers]
+    offsets = _offsets_in(image, views)
+    header = pickle.dumps(Answer(pickled, [(len(v), at) for v, at in zip(views, offsets, strict=True)]))
+    with channel.makefile("wb") as stream:
+        stream.writelines([LENGTH.pack(len(header)), header])
+        stream.writelines(view for view, offset in zip(views, offsets, strict=True) if offset is None)
+    return True
+
+
+def _perform(task: Task, image: memoryview) -> Any:
+    from nnhal.server.kernels import compiler
+
+    try:
+        model = decode_model(image)
+        if task.only_ask:
+            return compiler.supported_operations(model, task.options)
+        program = compiler.compile_model(model, task.options)
+        program.instantiate(1, lambda nbytes: None)  # a model that crashes its runtime does so here
+        return program
+    except HalError as error:
+        return error.copy()
+    except MemoryError:
+        return HalError(ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT, "compiling the model ran out of memory")
+    except Exception as error:
+        logging.getLogger("nnhal").exception("the compiler failed")
+        return HalError(ErrorStatus.GENERAL_FAILURE, f"the compiler failed: {error!r}")
+
+
+def _offsets_in(image: memoryview, views: list[memoryview]) -> list[int | None]:
+    """Sharing keeps the whole model in memory, which pays only if most of it is shared."""
+    start, *addresses = (np.frombuffer(view, np.uint8).ctypes.data for view in (image, *views))
+    offsets = [address - start if 0 <= address - start < len(image) else None for address in addresses]
+    shared = sum(len(view) for view, offset in zip(views, offsets, strict=True) if offset is not None)
+    return offsets if shared > len(image) / 2 else [None] * len(views)

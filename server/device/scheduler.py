@@ -1,0 +1,169 @@
+"""Admits jobs, runs the quickest on the event loop, queues the rest, and answers each exactly once."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+
+from nnhal.hal import ErrorStatus, HalError
+from nnhal.server.device.caller import expired_on_arrival
+from nnhal.server.device.job import Job
+from nnhal.server.device.timers import call_at
+from nnhal.server.device.workers import Outcomes, Workers
+
+# How long the event loop may run models before it must look at its sockets again.
+_INLINE_SECONDS = 500e-6
+# A job is refused if the queue would use up more of its time than this, since the reply has to travel too.
+_USABLE_SHARE = 0.85
+_JOB_BYTES = 1024
+
+
+class Scheduler:
+    """Every method is for the event loop's thread, and the jobs of one call share a model and a form."""
+
+    def __init__(self, threads: int, max_queued: int) -> None:
+        self.workers = Workers(threads, self._report)
+        self.waiting = 0  # admitted and not yet answered
+        self._max_queued = max_queued
+        self._loop = asyncio.get_running_loop()
+        self._inline_until = 0.0
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        if jobs[0].form.quick:
+            jobs = jobs[self._run_inline(jobs) :]
+        if jobs:
+            self._enqueue(self.admit(jobs))
+
+    def admit(self, jobs: Sequence[Job]) -> list[Job]:
+        """Counts jobs that must wait against their caller's limits, and starts their timers.
+
+        Returns those that were not refused. Each is then passed to `start`, or to `abort`.
+        """
+        model, now = jobs[0].model, time.monotonic()
+        caller = model.caller
+        nbytes = sum(array.nbytes for job in jobs for array in job.inputs if array is not None)
+        nbytes += len(jobs) * (jobs[0].form.output_bytes + _JOB_BYTES)
+        try:
+            lease = caller.account.reserve(nbytes, "queueing the execution")
+        except HalError as error:
+            if len(jobs) > 1:
+                return [admitted for job in jobs for admitted in self.admit([job])]
+            self._finish(jobs[0], error.copy())
+            return []
+        admitted = []
+        for job in jobs:
+            if job.deadline <= now:
+                self._finish(job, expired_on_arrival() if job.deadline <= job.received else _late(job))
+            elif caller.executions >= self._max_queued:
+                message = f"the caller has {caller.executions} executions waiting, the limit (--max-queued)"
+                self._finish(job, HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message))
+            else:
+                job.lease = lease
+                caller.executions += 1
+                self.waiting += 1
+                self.set_deadline(job, job.deadline)
+                admitted.append(job)
+        return admitted
+
+    def set_deadline(self, job: Job, deadline: float) -> None:
+        if job.timer:
+            job.timer.cancel()
+        job.deadline = deadline
+        if deadline < math.inf:
+            job.timer = call_at(deadline, self._expire, job)
+
+    def start(self, job: Job) -> None:
+        if not (job.form.quick and self._run_inline([job])):
+            self._enqueue([job])
+
+    def abort(self, job: Job, error: HalError) -> None:
+        """Answers now. A queued job never runs; a running one keeps its instance until it ends."""
+        if not job.done:
+            job.aborted = True
+            self.workers.withdraw(job)
+            if interrupt := job.interrupt:
+                interrupt()
+            self._finish(job, error)
+
+    def _run_inline(self, jobs: Sequence[Job]) -> int:
+        """Runs jobs while this turn of the loop has time for them, and says how many that was."""
+        loaded = jobs[0].model.loaded
+        try:
+            instance = loaded.idle.pop()
+        except IndexError:
+            return 0
+        start = now = time.monotonic()
+        if not self._inline_until:
+            self._inline_until = now + _INLINE_SECONDS
+            self._loop.call_soon(self._end_turn)
+        errors = []
+        for job in jobs:
+            if now > self._inline_until or now >= job.deadline:
+                break
+            job.started = now
+            errors.append(job.run_on(instance))
+            job.finished = now = time.monotonic()
+        loaded.idle.append(instance)
+        if errors and not any(errors):
+            jobs[0].form.observe((now - start) / len(errors), jobs[0].outputs)
+        for job, error in zip(jobs, errors):  # noqa: B905
+            self._finish(job, error)
+        return len(errors)
+
+    def _end_turn(self) -> None:
+        self._inline_until = 0.0
+
+    def _enqueue(self, jobs: Sequence[Job]) -> None:
+        if not jobs:
+            return
+        workers, now = self.workers, time.monotonic()
+        # Only a steady model's past says how long its next execution will take.
+        cost = jobs[0].form.seconds if jobs[0].model.loaded.program.steady else 0.0
+        ahead = workers.seconds_ahead_of(jobs[0])
+        queued, hopeless = [], []
+        for job in jobs:
+            if ahead > cost and ahead + cost > (job.deadline - now) * _USABLE_SHARE:
+                hopeless.append(job)
+            else:
+                job.cost = cost
+                ahead += cost / workers.count
+                queued.append(job)
+        workers.push(queued)
+        for job in hopeless:
+            message = f"the deadline cannot be met behind {ahead * 1e3:.1f} ms of queued work"
+            self._finish(job, HalError(ErrorStatus.MISSED_DEADLINE_TRANSIENT, message))
+
+    def _expire(self, job: Job) -> None:
+        self.abort(job, _late(job))
+
+    def _report(self, outcomes: Outcomes) -> None:
+        for job, error in outcomes:
+            if not job.done:
+                self._finish(job, error)
+
+    def _finish(self, job: Job, error: HalError | None) -> None:
+        job.done = True
+        if job.lease:
+            job.model.caller.executions -= 1
+            self.waiting -= 1
+            if job.timer:
+                job.timer.cancel()
+                job.timer = None
+        statistics = job.model.loaded.statistics
+        if error or job.finished > job.deadline:
+            job.error = error = error or _late(job)
+            statistics.failures[error.status] += 1
+        else:
+            statistics.queue.add(job.started - job.received)
+            statistics.run.add(job.finished - job.started)
+            statistics.last_finished = job.finished
+        job.on_done(job)
+
+
+def _late(job: Job) -> HalError:
+    stage = "during the execution" if job.started else "before the execution could start"
+    return HalError(ErrorStatus.MISSED_DEADLINE_TRANSIENT, f"the deadline passed {stage}")
+
+
+def cancelled() -> HalError:
+    return HalError(ErrorStatus.GENERAL_FAILURE, "the caller cancelled the execution")

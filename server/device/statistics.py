@@ -1,0 +1,56 @@
+"""Counts and times, kept as plain numbers so that recording one costs almost nothing."""
+
+import collections
+import time
+
+from nnhal.hal import ErrorStatus
+
+_MOST_LABELS = 64
+
+
+class Durations:
+    """A histogram whose bucket n counts durations below 2**n microseconds."""
+
+    __slots__ = ("buckets", "seconds")
+
+    def __init__(self) -> None:
+        self.buckets = [0] * 64
+        self.seconds = 0.0
+
+    def add(self, seconds: float, count: int = 1) -> None:
+        self.buckets[int(seconds * 1e6).bit_length()] += count
+        self.seconds += seconds * count
+
+
+class ModelStatistics:
+    def __init__(self) -> None:
+        self.failures: collections.Counter[ErrorStatus] = collections.Counter()
+        self.queue = Durations()  # these two are of executions that succeeded
+        self.run = Durations()
+        self.last_finished = 0.0  # on time.monotonic
+
+    @property
+    def successes(self) -> int:
+        return sum(self.run.buckets)
+
+    @property
+    def last_finished_unix(self) -> float:
+        return self.last_finished and self.last_finished + time.time() - time.monotonic()
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self.models: dict[str, ModelStatistics] = {}
+        self.compiles = 0
+        self.uploaded_bytes = 0
+        self.cache_lookups: collections.Counter[str] = collections.Counter(memory=0, disk=0, miss=0)
+
+    def of_named_model(self, name: str) -> ModelStatistics:
+        return self.models.setdefault(name, ModelStatistics())
+
+    def of_model(self, digest: bytes) -> ModelStatistics:
+        """Callers' models go by the start of their digest; past a bound they share one label."""
+        label = digest[:6].hex()
+        return self.of_named_model(
+            label if label in self.models or len(self.models) < _MOST_LABELS else "other"
+        )

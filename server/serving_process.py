@@ -1,0 +1,80 @@
+"""The process that serves. It reads its settings from its supervisor, reports to it, and ends with it."""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+
+import uvloop
+
+from nnhal.hal import HalError
+from nnhal.server.server import Server
+from nnhal.server.settings import Settings
+
+log = logging.getLogger("nnhal")
+
+
+def main() -> None:
+    settings = Settings.from_json(sys.stdin.buffer.readline())
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(settings.log_level.upper())
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor passes Ctrl-C on as SIGTERM
+    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    _allow_all_open_files()
+    code = uvloop.run(_serve(settings))
+    os._exit(code)  # a worker may be inside a native call, which nothing can interrupt
+
+
+async def _serve(settings: Settings) -> int:
+    server = Server(settings)
+    beating = asyncio.create_task(_beat(server))
+    try:
+        await server.start()
+    except HalError as error:
+        _report(error=error.message)
+        await server.close()
+        return 1
+    terminated = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+    gc.freeze()  # what start-up made need never be scanned again
+    _report(ready=server.address)
+    await terminated.wait()
+    log.info("draining")
+    await server.drain()
+    await server.close()
+    beating.cancel()
+    return 0
+
+
+async def _beat(server: Server) -> None:
+    settings = server.settings
+    while server.device.scheduler.workers.longest_run() < settings.execution_timeout:
+        _report(alive=True)
+        await asyncio.sleep(settings.stuck_timeout / 4)
+    log.error("an execution has run for over %g s, so this process is given up", settings.execution_timeout)
+    os._exit(1)
+
+
+def _report(**news: object) -> None:
+    os.write(int(sys.argv[1]), json.dumps(news).encode() + b"\n")
+
+
+def _exit_with_supervisor() -> None:
+    os.read(sys.stdin.fileno(), 1)  # the supervisor holds the other end, and writes no more
+    os._exit(1)
+
+
+def _allow_all_open_files() -> None:
+    """Every connection and every model held takes a descriptor."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+if __name__ == "__main__":
+    main()
