@@ -1,0 +1,38 @@
+"""The blocking client. `nnhal.client.aio` has the same names, awaited."""
+
+from typing import Any
+
+from nnhal.client.blocking import BlockingRuntime, finish
+from nnhal.client.burst import Burst
+from nnhal.client.device import CONNECT_TIMEOUT, Device
+from nnhal.client.endpoint import Endpoint
+from nnhal.client.execution import Execution
+from nnhal.client.fence import Fence
+from nnhal.client.model import PreparedModel
+from nnhal.client.pending import Pending
+from nnhal.client.runtime import Blocking
+from nnhal.client.storage import Buffer, ServerMemory
+
+__all__ = [
+    "Blocking",
+    "Buffer",
+    "Burst",
+    "Device",
+    "Execution",
+    "Fence",
+    "Pending",
+    "PreparedModel",
+    "ServerMemory",
+    "connect",
+    "embedded",
+]
+
+
+def connect(target: str = "127.0.0.1:50051", *, timeout: float = CONNECT_TIMEOUT) -> Device[Blocking]:
+    """`timeout` is the time allowed for reaching the server, now and whenever the connection is lost."""
+    return finish(Device[Blocking]._connect(BlockingRuntime(), Endpoint(target), timeout))
+
+
+def embedded(**settings: Any) -> Device[Blocking]:
+    """Starts a private server in a child process. The keywords are the flags of `nnhal serve`."""
+    return finish(Device[Blocking]._embed(BlockingRuntime(), settings))

@@ -1,0 +1,33 @@
+"""The asyncio client: the blocking one's names, awaited. `async with` needs no `await` of its own."""
+
+from typing import Any
+
+from nnhal.client import Buffer, Burst, Device, Execution, Fence, Pending, PreparedModel, ServerMemory
+from nnhal.client.asyncio_runtime import AsyncioRuntime
+from nnhal.client.device import CONNECT_TIMEOUT
+from nnhal.client.endpoint import Endpoint
+from nnhal.client.runtime import Asyncio, Awaited
+
+__all__ = [
+    "Asyncio",
+    "Buffer",
+    "Burst",
+    "Device",
+    "Execution",
+    "Fence",
+    "Pending",
+    "PreparedModel",
+    "ServerMemory",
+    "connect",
+    "embedded",
+]
+
+
+def connect(target: str = "127.0.0.1:50051", *, timeout: float = CONNECT_TIMEOUT) -> Awaited[Device[Asyncio]]:
+    """`timeout` is the time allowed for reaching the server, now and whenever the connection is lost."""
+    return Awaited(Device[Asyncio]._connect(AsyncioRuntime(), Endpoint(target), timeout))
+
+
+def embedded(**settings: Any) -> Awaited[Device[Asyncio]]:
+    """Starts a private server in a child process. The keywords are the flags of `nnhal serve`."""
+    return Awaited(Device[Asyncio]._embed(AsyncioRuntime(), settings))

@@ -1,0 +1,180 @@
+"""A caller's arguments, checked against the model and captured as the bytes that will be sent."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nnhal.client.storage import Buffer, ServerMemory
+from nnhal.client.tensors import checked_array, raw_bytes
+from nnhal.hal import (
+    DataLocation,
+    ExecutionConfig,
+    Memory,
+    ModelSignature,
+    Request,
+    RequestArgument,
+    RequestMemoryPool,
+    TensorInfo,
+    serde,
+)
+from nnhal.hal.errors import invalid, require
+from nnhal.hal.model import Bytes
+from nnhal.hal.short_form import flatten_shapes
+from nnhal.hal.tensor import fits, known
+from nnhal.hal.wire import field_header
+from nnhal.protos.v1 import model_pb2, request_pb2
+from nnhal.protos.v1.prepared_model_pb2 import ExecuteRequest, ExecuteWithConfigRequest
+
+_MOST_LAYOUTS = 256
+_ANY_SIZE = 2**32  # the capacity offered for an output of open shape; it costs nothing
+_COPIED_TWICE = 16_384  # below this size, a second copy is quicker than a view
+
+
+class Captured(NamedTuple):
+    """Fields of an execution's message. Every such message numbers them alike."""
+
+    fields: bytes
+    shapes: bytes | None = None  # the `input_shapes` field of the short form; None for a whole Request
+    pool_count: int = 0
+    portable: bool = True  # needs nothing on the server but the model, and so may be sent again
+    keep: object = None  # what must stay alive on the server until the reply
+
+
+class _Layout(NamedTuple):
+    headers: list[bytes]
+    shapes: bytes
+
+
+class Interface:
+    def __init__(
+        self, inputs: list[TensorInfo], outputs: list[TensorInfo], signatures: list[ModelSignature]
+    ) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        namings = [*(signature.input_names for signature in signatures), [info.name for info in inputs]]
+        self._positions = {name: position for names in namings for position, name in enumerate(names)}
+        self._layouts: dict[object, _Layout] = {}  # for the dtypes and shapes that have passed the checks
+
+    def capture(self, args: Sequence[Any], named: Mapping[str, Any]) -> Captured:
+        """In the short form if every input is an array."""
+        try:
+            layout = None if named else self._layouts.get(tuple([(a.dtype, a.shape) for a in args]))
+        except (AttributeError, TypeError):
+            layout = None
+        if layout is None:
+            args = self.arrange(args, named)
+            if any(value is None or isinstance(value, Buffer | ServerMemory) for value in args):
+                return self.capture_request(args, None, ExecutionConfig())
+            layout = self._layout_of(args)
+        pieces: list[Bytes] = []
+        for header, array in zip(layout.headers, args):  # noqa: B905
+            pieces += header, array.tobytes() if array.nbytes < _COPIED_TWICE else raw_bytes(array)
+        return Captured(b"".join(pieces), layout.shapes)
+
+    def arrange(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        """One checked value for each input, in order."""
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            args, named = [], {**args[0], **named}
+        given = dict(enumerate(args))
+        for name, value in named.items():
+            if name not in self._positions:
+                raise invalid(f"the model has no input called {name!r}; it takes {self._describe()}")
+            require(self._positions[name] not in given, f"input {name!r} is given twice")
+            given[self._positions[name]] = value
+        if sorted(given) != list(range(len(self.inputs))):
+            raise invalid(f"expected {len(self.inputs)} inputs ({self._describe()}), got {len(given)}")
+        return [_checked(given[position], info) for position, info in enumerate(self.inputs)]
+
+    def capture_request(
+        self, values: Sequence[Any], outputs: Sequence[Buffer[Any] | None] | None, config: ExecutionConfig
+    ) -> Captured:
+        """Takes what `arrange` gave. Each argument gets a pool of its own."""
+        outputs = [None] * len(self.outputs) if outputs is None else outputs
+        require(
+            len(outputs) == len(self.outputs), f"expected {len(self.outputs)} outputs, got {len(outputs)}"
+        )
+        request = Request()
+
+        def place(pool: Memory | Buffer[Any], length: int = 0, shape: Any = ()) -> RequestArgument:
+            entry = (
+                RequestMemoryPool(pool=pool)
+                if isinstance(pool, Memory)
+                else RequestMemoryPool(token=pool.token)
+            )
+            request.pools.append(entry)
+            location = DataLocation(pool_index=len(request.pools) - 1, length=length)
+            return RequestArgument(location=location, dimensions=shape or ())
+
+        for value in values:
+            if value is None:
+                request.inputs.append(RequestArgument(has_no_value=True))
+            elif isinstance(value, Buffer):
+                request.inputs.append(place(value))
+            elif isinstance(value, ServerMemory):
+                request.inputs.append(place(value.memory, value.size, value.info.shape))
+            else:
+                request.inputs.append(place(Memory(data=raw_bytes(value)), value.nbytes, value.shape))
+        for info, buffer in zip(self.outputs, outputs, strict=True):
+            size = info.nbytes or _ANY_SIZE
+            require(
+                buffer is None or isinstance(buffer, Buffer), f"output {info.name!r} takes a Buffer or None"
+            )
+            request.outputs.append(
+                place(buffer) if buffer else place(Memory(size=size), size, known(info.shape))
+            )
+        remote = [value for value in (*values, *outputs) if isinstance(value, Buffer | ServerMemory)]
+        return capture_hal(request, config)._replace(keep=remote)
+
+    def _layout_of(self, arrays: Sequence[Any]) -> _Layout:
+        key = tuple((array.dtype, array.shape) for array in arrays)
+        if (layout := self._layouts.get(key)) is None:
+            if len(self._layouts) >= _MOST_LAYOUTS:
+                self._layouts.clear()
+            shapes = request_pb2.Shapes(
+                ranks_and_extents=flatten_shapes(tuple(array.shape for array in arrays))
+            )
+            headers = [field_header(ExecuteRequest.INPUTS_FIELD_NUMBER, array.nbytes) for array in arrays]
+            layout = self._layouts[key] = _Layout(
+                headers, ExecuteRequest(input_shapes=shapes).SerializeToString()
+            )
+        return layout
+
+    def _describe(self) -> str:
+        return ", ".join(f"{info.name!r}: {info}" for info in self.inputs)
+
+
+def capture_hal(request: Request, config: ExecutionConfig) -> Captured:
+    """The `request` and `config` fields, with the pools' data copied once."""
+    pieces: list[Bytes] = [serde.to_bytes(dataclasses.replace(request, pools=[]))]
+    for entry in request.pools:
+        data = (
+            memoryview(entry.pool.data).cast("B") if entry.pool and len(entry.pool.data) else memoryview(b"")
+        )
+        if entry.pool and data and not (entry.pool.size or entry.pool.handle):
+            head = field_header(model_pb2.Memory.DATA_FIELD_NUMBER, len(data))
+            head = field_header(request_pb2.RequestMemoryPool.POOL_FIELD_NUMBER, len(head) + len(data)) + head
+        else:
+            head, data = serde.to_bytes(entry), memoryview(b"")
+        pieces += field_header(request_pb2.Request.POOLS_FIELD_NUMBER, len(head) + len(data)), head, data
+    head = ExecuteWithConfigRequest(config=serde.to_proto(config)).SerializeToString()
+    head += field_header(ExecuteWithConfigRequest.REQUEST_FIELD_NUMBER, sum(map(len, pieces)))
+    portable = all(entry.pool and not entry.pool.handle for entry in request.pools)
+    return Captured(b"".join([head, *pieces]), None, len(request.pools), portable)
+
+
+def execution_config(loop_timeout: float | None, measure_timing: bool = False) -> ExecutionConfig:
+    require(
+        loop_timeout is None or 0 <= loop_timeout <= 15,
+        f"the loop timeout must be 0 to 15 s, got {loop_timeout}",
+    )
+    duration_ns = -1 if loop_timeout is None else int(loop_timeout * 1e9)
+    return ExecutionConfig(measure_timing=measure_timing, loop_timeout_duration_ns=duration_ns)
+
+
+def _checked(value: Any, info: TensorInfo) -> Any:
+    if isinstance(value, ServerMemory):
+        same = value.info.dtype == info.dtype and fits(info.shape, value.info.shape)
+        require(same, f"input {info.name!r} must be {info}, got server memory that holds {value.info}")
+    if value is None or isinstance(value, Buffer | ServerMemory):
+        return value
+    return checked_array(value, info, f"input {info.name!r}")

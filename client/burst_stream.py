@@ -1,0 +1,183 @@
+"""One gRPC stream of a burst: calls into frames, and reply frames into outcomes."""
+
+import collections
+import itertools
+import math
+import time
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nnhal.client.link import Link
+from nnhal.client.pending import Pending
+from nnhal.client.promise import Doorbell
+from nnhal.client.tensors import arrays_of
+from nnhal.hal import ErrorStatus, ExecutionResult, HalError, Timing
+from nnhal.hal.serde import from_proto
+from nnhal.hal.short_form import split_shapes
+from nnhal.hal.wire import field_header
+from nnhal.protos.status import from_status
+from nnhal.protos.v1 import burst_pb2 as pb
+
+if TYPE_CHECKING:
+    from nnhal.client.burst_pump import BurstPump
+
+# Below the server's window, so that it keeps reading and work waits here, where it can still be dropped.
+_WINDOW_CALLS = 512
+_WINDOW_BYTES = 48 * 2**20
+# Small enough that the server works on one frame while the client makes the next.
+_FRAME_CALLS = 32
+_FRAME_BYTES = 512 * 1024
+_FRAME_OVERHEAD = 4096
+
+
+class BurstStream:
+    def __init__(self, pump: "BurstPump", link: Link, handle: str) -> None:
+        self.link = link
+        self.bell = Doorbell(link.runtime)
+        self.sent: dict[int, Pending[Any]] = {}
+        self.cancels: collections.deque[int] = collections.deque()
+        self.ended = False
+        self._pump = pump
+        self._opening = pb.BurstFrame(burst=handle).SerializeToString()
+        self._ids = itertools.count(1)
+        # Each of these has a single writer.
+        self._bytes_sent = self._bytes_answered = 0
+
+    async def run(self) -> None:
+        link = self.link
+        link.on_retire.add(self.bell.ring)
+        try:
+            with link.in_use():
+                await link.channel.exchange(
+                    "/nnhal.v1.IBurst/exchange", self._next_frame, self._on_frame, link.metadata
+                )
+        finally:
+            with self._pump.lock:
+                self.ended = True
+            link.on_retire.discard(self.bell.ring)
+            self.bell.ring()
+
+    async def _next_frame(self) -> bytes | None:
+        pump = self._pump
+        if opening := self._opening:
+            self._opening = b""
+            return opening
+        while not self.ended and self.link.usable:
+            if self.cancels:
+                count = min(len(self.cancels), _WINDOW_CALLS)
+                return pb.BurstFrame(
+                    cancel=[self.cancels.popleft() for _ in range(count)]
+                ).SerializeToString()
+            if (
+                pump.queue
+                and len(self.sent) < _WINDOW_CALLS
+                and self._bytes_sent - self._bytes_answered < _WINDOW_BYTES
+            ):
+                if calls := self._take():
+                    return self._encode(calls)
+            elif pump.closing and not pump.queue:
+                break
+            else:
+                await self.bell.wait()
+        return None
+
+    def _take(self) -> list[Pending[Any]]:
+        """The calls at the head of the queue that can share a frame, less those not worth sending."""
+        pump, now = self._pump, time.monotonic()
+        queue, sent = pump.queue, self.sent
+        calls: list[Pending[Any]] = []
+        dropped = None
+        nbytes, limit = 0, self.link.max_message_bytes - _FRAME_OVERHEAD
+        with pump.lock:
+            while queue and len(calls) < _FRAME_CALLS and not (self.ended or dropped):
+                call = queue[0]
+                if calls and (
+                    nbytes + call.nbytes > _FRAME_BYTES or call.captured.shapes != calls[0].captured.shapes
+                ):
+                    break
+                queue.popleft()
+                if call._outcomes:
+                    continue
+                if call.deadline <= now or call.nbytes > limit:
+                    dropped = call
+                    continue
+                call.id = next(self._ids)
+                sent[call.id] = call
+                calls.append(call)
+                nbytes += call.nbytes
+        self._bytes_sent += nbytes
+        if dropped:
+            try:
+                self.link.check_size(dropped.nbytes + _FRAME_OVERHEAD)
+                raise HalError(
+                    ErrorStatus.MISSED_DEADLINE_PERSISTENT, "the deadline passed before the call was sent"
+                )
+            except HalError as error:
+                pump.fail(dropped, error.copy())
+        return calls
+
+    def _encode(self, calls: list[Pending[Any]]) -> bytes:
+        now, shapes = time.monotonic(), calls[0].captured.shapes
+        deadlines = [
+            -1 if call.deadline == math.inf else max(int((call.deadline - now) * 1e9), 0) for call in calls
+        ]
+        if shapes is None:
+            return b"".join(
+                piece for pair in zip(calls, deadlines, strict=True) for piece in _whole_call(*pair)
+            )
+        head = pb.BurstFrame(
+            ids=[call.id for call in calls],
+            deadlines_ns=deadlines if max(deadlines) >= 0 else None,
+            measure_timing=self._pump.measure_timing,
+        )
+        return b"".join([head.SerializeToString(), shapes, *[call.captured.fields for call in calls]])
+
+    def _on_frame(self, data: bytes) -> None:
+        frame = pb.BurstReplyFrame.FromString(data)
+        was_full = len(self.sent) >= _WINDOW_CALLS or self._bytes_sent - self._bytes_answered >= _WINDOW_BYTES
+        if ids := frame.ids[:]:
+            self._on_short_replies(frame, [self.sent.pop(tag) for tag in ids])
+        for reply in frame.replies:
+            self._on_reply(reply, self.sent.pop(reply.id))
+        if frame.draining:
+            self.link.retire()
+        if was_full or self._pump.queue:
+            self.bell.ring()
+
+    def _on_short_replies(self, frame: pb.BurstReplyFrame, calls: list[Pending[Any]]) -> None:
+        infos, data, count = self._pump.outputs, frame.outputs[:], len(calls)
+        columns = []
+        for position, shape in enumerate(split_shapes(frame.output_shapes.ranks_and_extents[:])):
+            block = np.ndarray(
+                (count, *shape), infos[position].dtype, bytearray().join(data[position :: len(infos)])
+            )
+            columns.append(list(block) if shape else [block[row, ...] for row in range(count)])
+        if timings := frame.timings_ns[:]:
+            for call, on_device, in_driver in zip(calls, timings[::2], timings[1::2], strict=True):
+                call.timing = Timing(time_on_device_ns=on_device, time_in_driver_ns=in_driver)
+        self._bytes_answered += sum([call.nbytes for call in calls])
+        for call, *outputs in zip(calls, *columns, strict=True):
+            call.settle(outputs)
+
+    def _on_reply(self, reply: pb.BurstReply, call: Pending[Any]) -> None:
+        self._bytes_answered += call.nbytes
+        try:
+            if reply.HasField("error"):
+                raise from_status(reply.error)
+            result = from_proto(ExecutionResult, reply.result)
+            call.timing = result.timing
+            call.settle(result if call.raw else arrays_of(result, self._pump.outputs))
+        except HalError as error:
+            self._pump.fail(call, error.copy())
+
+
+def _whole_call(call: Pending[Any], deadline_ns: int) -> list[bytes]:
+    head = pb.BurstCall(id=call.id, release_memory_resource=call.release).SerializeToString()
+    fields = call.captured.fields
+    if call.release is None:
+        terms = pb.BurstExecuteWithConfigRequest(
+            deadline_ns=deadline_ns, memory_identifier_tokens=[-1] * call.captured.pool_count
+        ).SerializeToString()
+        head += field_header(pb.BurstCall.EXECUTE_FIELD_NUMBER, len(terms) + len(fields)) + terms
+    return [field_header(pb.BurstFrame.CALLS_FIELD_NUMBER, len(head) + len(fields)), head, fields]

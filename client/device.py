@@ -1,0 +1,335 @@
+"""IDevice, and `prepare`, `run_op` and the rest over it."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+
+from nnhal.client import preparation
+from nnhal.client.child_server import ChildServer
+from nnhal.client.connection import Connection
+from nnhal.client.endpoint import Endpoint
+from nnhal.client.fence import Fence
+from nnhal.client.link import Link
+from nnhal.client.model import PreparedModel
+from nnhal.client.model_handle import ModelHandle
+from nnhal.client.preparation import Progress, Recipe
+from nnhal.client.promise import deadline_in, deadline_in_ns
+from nnhal.client.remote import Holding
+from nnhal.client.runtime import F, Resource, Runtime, hal_method, operation
+from nnhal.client.storage import Buffer, ServerMemory
+from nnhal.hal import (
+    BufferDesc,
+    BufferRole,
+    Capabilities,
+    DeviceType,
+    ExecutionPreference,
+    Extension,
+    Model,
+    NumberOfCacheFiles,
+    PrepareModelConfig,
+    Priority,
+    TensorInfo,
+)
+from nnhal.hal.errors import invalid
+from nnhal.hal.importers import load_model
+from nnhal.hal.model import Bytes
+from nnhal.hal.model_file import digest, encode_model
+from nnhal.hal.serde import from_proto, to_proto
+from nnhal.hal.tensor import Array, merge
+from nnhal.protos.v1 import device_pb2 as pb
+from nnhal.protos.v1 import fence_pb2, memory_pb2
+
+M = TypeVar("M", bound=Message)
+
+CONNECT_TIMEOUT = 10.0
+_MOST_SINGLE_OPS = 64
+
+
+class Device(Resource[F]):
+    """A server, as `connect` and `embedded` give it. Closing it releases all that it has made."""
+
+    def __init__(self, connection: Connection, server: ChildServer | None) -> None:
+        self._runtime = connection.runtime
+        self._connection = connection
+        self._server = server
+        self._single_ops: dict[bytes, PreparedModel[F]] = {}
+
+    @classmethod
+    async def _connect(
+        cls, runtime: Runtime, endpoint: Endpoint, timeout: float, server: ChildServer | None = None
+    ) -> Self:
+        connection = Connection(runtime, endpoint, timeout)
+        await connection.open()
+        return cls(connection, server)
+
+    @classmethod
+    async def _embed(cls, runtime: Runtime, settings: dict[str, Any]) -> Self:
+        server = await runtime.offload(lambda: ChildServer(settings))
+        return await cls._connect(runtime, Endpoint(server.address), CONNECT_TIMEOUT, server)
+
+    @property
+    def target(self) -> str:
+        return self._connection.endpoint.target
+
+    @operation
+    async def prepare(
+        self,
+        model: Model | str | os.PathLike[str],
+        *,
+        priority: Priority = Priority.MEDIUM,
+        preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER,
+        max_batch: int = 0,
+        signature: str | None = None,
+        cache_token: bytes | None = None,
+        reference_kernels: bool = False,
+        timeout: float | None = None,
+        progress: Progress | None = None,
+    ) -> PreparedModel[F]:
+        """Prepares a Model or a model file, uploading it only if the server has not cached it.
+
+        The cache token is the model's hash unless one is given; b"" asks for no caching.
+        """
+        deadline = deadline_in(timeout)
+
+        def encode() -> tuple[list[Bytes], bytes]:
+            loaded = model if isinstance(model, Model) else load_model(model, signature=signature)
+            pieces = _snapshot(loaded) if loaded is model else encode_model(loaded)
+            # What server memory holds is no part of the hash.
+            cacheable = not any(pool.handle for pool in loaded.pools)
+            return pieces, digest(pieces) if cache_token is None and cacheable else cache_token or b""
+
+        pieces, token = await self._runtime.offload(encode)
+        config = PrepareModelConfig(
+            preference=preference,
+            priority=priority,
+            cache_token=token,
+            max_batch=max_batch,
+            reference_kernels=reference_kernels,
+        )
+        return await self._prepare(preparation.by_token_or_upload(pieces, config, progress), deadline)
+
+    @operation
+    async def open(
+        self,
+        name: str,
+        *,
+        priority: Priority = Priority.MEDIUM,
+        preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER,
+        max_batch: int = 0,
+    ) -> PreparedModel[F]:
+        """One of the models that the server was started with."""
+        config = PrepareModelConfig(preference=preference, priority=priority, max_batch=max_batch)
+        return await self._prepare(preparation.by_name(name, config), math.inf)
+
+    @operation
+    async def list_models(self) -> list[str]:
+        return (await self._ask("listModels", pb.ModelNames)).names[:]
+
+    @operation
+    async def run_op(self, name: str, inputs: Sequence[Any], /, **attributes: Any) -> list[Array]:
+        """Runs one operator, such as "CONV_2D" or "ev.tessellate", with no model to build."""
+        from nnhal.hal.single_op import single_op_model
+
+        model, arrays = single_op_model(name, inputs, **attributes)
+        pieces = _snapshot(model)
+        prepared = self._single_ops.pop(token := digest(pieces), None)
+        if prepared is None:
+            prepared = await self._prepare(preparation.by_upload(pieces, PrepareModelConfig()), math.inf)
+        self._single_ops[token] = prepared
+        for stale in list(self._single_ops)[:-_MOST_SINGLE_OPS]:
+            self._single_ops.pop(stale, None)
+        return await prepared._run(prepared._interface.capture(arrays, {}), math.inf, None)
+
+    @operation
+    async def upload(self, data: Array | Bytes) -> ServerMemory[F]:
+        """Sends an input or a model's constants once, to be used any number of times."""
+        array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+        memory = await self._create_memory(TensorInfo(shape=array.shape, dtype=array.dtype))
+        await memory._write(array, 0)
+        return memory
+
+    @operation
+    async def create_memory(self, size: int) -> ServerMemory[F]:
+        return await self._create_memory(TensorInfo(shape=(size,), dtype=np.dtype(np.uint8)))
+
+    @operation
+    async def create_buffer(
+        self,
+        *,
+        output_of: Sequence[PreparedModel[F] | tuple[PreparedModel[F], int]] = (),
+        input_of: Sequence[PreparedModel[F] | tuple[PreparedModel[F], int]] = (),
+        shape: Sequence[int] = (),
+    ) -> Buffer[F]:
+        """`allocate`, with each role as (model, index), or a model alone for its first input or output."""
+        uses = [use if isinstance(use, tuple) else (use, 0) for use in (*input_of, *output_of)]
+        roles = [BufferRole(model_index=number, io_index=index) for number, (_, index) in enumerate(uses)]
+        models = [model for model, _ in uses]
+        return await self._allocate(
+            BufferDesc(dimensions=shape), models, roles[: len(input_of)], roles[len(input_of) :]
+        )
+
+    @operation
+    async def create_fence(self, timeout: float | None = None) -> Fence[F]:
+        """A fence to `activate` or `fail` later. It fails by itself after `timeout` at the latest."""
+        request = fence_pb2.CreateFenceRequest(
+            deadline_ns=None if timeout is None else int(min(timeout, 1e9) * 1e9)
+        )
+
+        async def create(link: Link) -> Fence[F]:
+            return Fence(
+                link,
+                (await link.call("IFence/create", request, fence_pb2.CreateFenceReply, creates=True)).fence,
+            )
+
+        return await self._connection.persistently(create, math.inf)
+
+    @operation
+    async def close(self) -> None:
+        await self._close()
+
+    @hal_method
+    async def get_capabilities(self) -> Capabilities:
+        return from_proto(Capabilities, await self._ask("getCapabilities", pb.Capabilities))
+
+    @hal_method
+    async def get_number_of_cache_files_needed(self) -> NumberOfCacheFiles:
+        return from_proto(
+            NumberOfCacheFiles, await self._ask("getNumberOfCacheFilesNeeded", pb.NumberOfCacheFiles)
+        )
+
+    @hal_method
+    async def get_supported_extensions(self) -> list[Extension]:
+        reply = await self._ask("getSupportedExtensions", pb.SupportedExtensions)
+        return [from_proto(Extension, extension) for extension in reply.extensions]
+
+    @hal_method
+    async def get_type(self) -> DeviceType:
+        return DeviceType((await self._ask("getType", pb.GetTypeReply)).type)
+
+    @hal_method
+    async def get_version_string(self) -> str:
+        return (await self._ask("getVersionString", pb.GetVersionStringReply)).version
+
+    @hal_method
+    async def get_supported_operations(self, model: Model) -> list[bool]:
+        return (await self._support(model)).supported[:]
+
+    @operation
+    async def get_refusals(self, model: Model) -> dict[int, str]:
+        """Why each unsupported operation is so, by its index."""
+        return {index: reason for index, reason in enumerate((await self._support(model)).reasons) if reason}
+
+    @hal_method
+    async def prepare_model(
+        self,
+        model: Model,
+        preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER,
+        priority: Priority = Priority.MEDIUM,
+        deadline_ns: int = -1,
+        token: bytes = b"",
+    ) -> PreparedModel[F]:
+        config = PrepareModelConfig(preference=preference, priority=priority, cache_token=token)
+        return await self._prepare(
+            preparation.by_upload(_snapshot(model), config), deadline_in_ns(deadline_ns)
+        )
+
+    @hal_method
+    async def prepare_model_with_config(self, model: Model, config: PrepareModelConfig) -> PreparedModel[F]:
+        recipe = preparation.by_upload(_snapshot(model), dataclasses.replace(config, deadline_ns=-1))
+        return await self._prepare(recipe, deadline_in_ns(config.deadline_ns))
+
+    @hal_method
+    async def prepare_model_from_cache(
+        self, token: bytes, deadline_ns: int = -1, config: PrepareModelConfig | None = None
+    ) -> PreparedModel[F]:
+        recipe = preparation.by_token(
+            token, dataclasses.replace(config or PrepareModelConfig(), deadline_ns=-1)
+        )
+        return await self._prepare(recipe, deadline_in_ns(deadline_ns))
+
+    @hal_method
+    async def allocate(
+        self,
+        desc: BufferDesc,
+        prepared_models: Sequence[PreparedModel[F]],
+        input_roles: Sequence[BufferRole] = (),
+        output_roles: Sequence[BufferRole] = (),
+    ) -> Buffer[F]:
+        return await self._allocate(desc, prepared_models, input_roles, output_roles)
+
+    async def _close(self) -> None:
+        await self._connection.close()
+        if self._server:
+            await self._runtime.offload(self._server.stop)
+
+    async def _ask(self, method: str, reply: type[M]) -> M:
+        return await self._connection.persistently(
+            lambda link: link.call(f"IDevice/{method}", b"", reply), math.inf
+        )
+
+    async def _support(self, model: Model) -> pb.SupportedOperations:
+        pieces = encode_model(model)
+
+        async def ask(link: Link) -> pb.SupportedOperations:
+            method, request = "IDevice/getSupportedOperations", pb.GetSupportedOperationsRequest()
+            return await preparation.call_with_model(
+                link, method, request, pieces, pb.SupportedOperations, math.inf
+            )
+
+        return await self._connection.persistently(ask, math.inf)
+
+    async def _prepare(self, recipe: Recipe, deadline: float) -> PreparedModel[F]:
+        async def prepare(link: Link) -> PreparedModel[F]:
+            reply, from_cache = await recipe(link, deadline)
+            handle = ModelHandle(self._connection, recipe, Holding(link, reply.prepared_model))
+            return PreparedModel(handle, reply, from_cache=from_cache)
+
+        return await self._connection.persistently(prepare, deadline)
+
+    async def _create_memory(self, info: TensorInfo) -> ServerMemory[F]:
+        async def create(link: Link) -> ServerMemory[F]:
+            request = memory_pb2.CreateMemoryRequest(size=info.nbytes)
+            reply = await link.call("IMemory/create", request, memory_pb2.CreateMemoryReply, creates=True)
+            return ServerMemory(link, reply.memory, info)
+
+        return await self._connection.persistently(create, math.inf)
+
+    async def _allocate(
+        self,
+        desc: BufferDesc,
+        models: Sequence[PreparedModel[F]],
+        input_roles: Sequence[BufferRole],
+        output_roles: Sequence[BufferRole],
+    ) -> Buffer[F]:
+        if not all(
+            isinstance(model, PreparedModel) and model._handle.connection is self._connection
+            for model in models
+        ):
+            raise invalid("a buffer's models must have been prepared on this device")
+
+        async def allocate(link: Link) -> Buffer[F]:
+            handles = [(await model._handle.current(math.inf)).handle for model in models]
+            request = pb.AllocateRequest(
+                desc=to_proto(desc),
+                prepared_models=[pb.IPreparedModelParcel(prepared_model=handle) for handle in handles],
+                input_roles=map(to_proto, input_roles),
+                output_roles=map(to_proto, output_roles),
+            )
+            reply = await link.call("IDevice/allocate", request, pb.DeviceBuffer, creates=True)
+            role = (*input_roles, *output_roles)[0]
+            model = models[role.model_index]
+            info = (model.inputs if input_roles else model.outputs)[role.io_index]
+            shape = merge(info.shape, tuple(extent or None for extent in desc.dimensions) or None)
+            return Buffer(link, reply.buffer, reply.token, dataclasses.replace(info, name="", shape=shape))
+
+        return await self._connection.persistently(allocate, math.inf)
+
+
+def _snapshot(model: Model) -> list[Bytes]:
+    """The serialized model, kept to prepare it again, and so out of reach of its owner's later changes."""
+    return [bytes(piece) for piece in encode_model(model)]

@@ -1,0 +1,89 @@
+"""Fences, by which work is queued behind other work without waiting for a reply."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from google.protobuf.empty_pb2 import Empty
+
+from nnhal.client.link import Link, Submission
+from nnhal.client.promise import deadline_in, missed
+from nnhal.client.remote import Remote
+from nnhal.client.runtime import F, hal_method, operation
+from nnhal.hal import ExecutionInfo, ExecutionResult
+from nnhal.hal.serde import from_proto
+from nnhal.protos.v1 import fence_pb2 as pb
+from nnhal.protos.v1 import fenced_execution_callback_pb2 as callback_pb2
+from nnhal.protos.v1 import request_pb2
+
+
+class Fence(Remote[F]):
+    """Pending, then signalled or failed. It is also the HAL's IFencedExecutionCallback.
+
+    To wait for it on the device, pass it in `wait_for`.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        handle: str,
+        submission: Submission | None = None,
+        decode: Callable[[ExecutionResult], list[Any]] = lambda result: list(result.outputs),
+    ) -> None:
+        super().__init__(link, handle)
+        self._submission = submission
+        self._decode = decode
+
+    @operation
+    async def wait(self, timeout: float | None = None) -> list[Any]:
+        """Waits on the host. Gives the outputs of the fence's execution, or raises its error."""
+        return self._decode(await self._result(timeout))
+
+    @operation
+    async def wait_on_host(self, timeout: float | None = None) -> ExecutionResult:
+        """As `wait`, with the result as the HAL has it."""
+        return await self._result(timeout)
+
+    @operation
+    async def activate(self, *, after: "Fence[F] | None" = None) -> None:
+        """Signals a fence from `create_fence`: now, or when and if `after` is signalled."""
+        [other] = await handles_of([after]) if after else [None]
+        await self._call("IFence/activate", pb.ActivateFenceRequest(fence=self.handle, after=other), Empty)
+
+    @operation
+    async def fail(self, reason: str = "no reason given") -> None:
+        """Fails a fence from `create_fence`, and with it all that waits for it."""
+        await self._call("IFence/activate", pb.ActivateFenceRequest(fence=self.handle, failure=reason), Empty)
+
+    @hal_method
+    async def get_execution_info(self) -> ExecutionInfo:
+        [handle] = await handles_of([self])
+        request = callback_pb2.GetExecutionInfoRequest(callback=handle)
+        reply = await self._call(
+            "IFencedExecutionCallback/getExecutionInfo", request, callback_pb2.ExecutionInfo
+        )
+        return from_proto(ExecutionInfo, reply)
+
+    async def _result(self, timeout: float | None) -> ExecutionResult:
+        deadline = deadline_in(timeout)
+        if self._submission:  # whose outcome the server sends unasked
+            if not await self._submission.result.settled(self._runtime, deadline):
+                raise missed("while waiting for the fence")
+            return self._submission.result.unwrap()
+        request = pb.WaitOnHostRequest(fence=self.handle)
+        return from_proto(
+            ExecutionResult,
+            await self._call("IFence/waitOnHost", request, request_pb2.ExecutionResult, deadline),
+        )
+
+    async def _close(self) -> None:
+        if self._submission:
+            await self._submission.accepted.settled(self._runtime)
+        await super()._close()
+
+
+async def handles_of(fences: Sequence[Fence[Any]]) -> list[str]:
+    """For a single call, which could otherwise overtake the submissions that it names."""
+    for fence in fences:
+        if fence._submission:
+            await fence._submission.accepted.settled(fence._runtime)
+    return [fence.handle for fence in fences]

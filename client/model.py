@@ -1,0 +1,230 @@
+"""IPreparedModel, and `run`, `map`, `submit` and `burst` over it."""
+
+import functools
+import math
+from collections.abc import AsyncIterable, Coroutine, Iterable, Sequence
+from typing import Any
+
+from nnhal.client.arguments import Captured, Interface, capture_hal, execution_config
+from nnhal.client.burst import Burst
+from nnhal.client.execution import Execution
+from nnhal.client.fence import Fence, handles_of
+from nnhal.client.model_handle import ModelHandle
+from nnhal.client.pipeline import IN_FLIGHT, Pipeline
+from nnhal.client.promise import deadline_in, deadline_in_ns, time_left
+from nnhal.client.remote import Holding
+from nnhal.client.runtime import F, Resource, hal_method, operation
+from nnhal.client.storage import Buffer
+from nnhal.client.tensors import arrays_of, to_array
+from nnhal.hal import ExecutionConfig, ExecutionResult, ModelSignature, Partition, Request, TensorInfo
+from nnhal.hal.model import TensorSpec
+from nnhal.hal.serde import from_proto
+from nnhal.hal.tensor import Array
+from nnhal.protos.v1 import prepared_model_pb2 as pb
+from nnhal.protos.v1 import request_pb2
+from nnhal.protos.v1.prepared_model_callback_pb2 import PrepareModelReply
+
+
+class PreparedModel(Resource[F]):
+    """A model on the server. It is safe to share between threads, and survives a restart of the server."""
+
+    def __init__(self, handle: ModelHandle, reply: PrepareModelReply, *, from_cache: bool) -> None:
+        self._runtime = handle.runtime
+        self._handle = handle
+        self.inputs = [TensorInfo.from_spec(from_proto(TensorSpec, spec)) for spec in reply.inputs]
+        self.outputs = [TensorInfo.from_spec(from_proto(TensorSpec, spec)) for spec in reply.outputs]
+        self.signatures = [from_proto(ModelSignature, signature) for signature in reply.signatures]
+        self.partitions = [from_proto(Partition, partition) for partition in reply.partitions]
+        self.stateful = reply.stateful
+        self.from_cache = from_cache  # True if preparing it uploaded nothing
+        self._interface = Interface(self.inputs, self.outputs, self.signatures)
+
+    @property
+    def handle(self) -> str:
+        """What the wire protocol calls this model, until the next reconnection."""
+        return self._handle.latest.handle
+
+    @operation
+    def run(
+        self,
+        /,
+        *inputs: Any,
+        timeout: float | None = None,
+        loop_timeout: float | None = None,
+        outputs: Sequence[Buffer[F] | None] | None = None,
+        **named: Any,
+    ) -> Coroutine[Any, Any, list[Array]]:
+        """One execution in one call. Inputs go by position, by name or in a dict; None omits one.
+
+        An output for which `outputs` has a buffer stays there, and the buffer takes its place in the result.
+        """
+        deadline, interface = deadline_in(timeout), self._interface
+        if outputs is None and loop_timeout is None:
+            captured = interface.capture(inputs, named)
+        else:
+            captured = interface.capture_request(
+                interface.arrange(inputs, named), outputs, execution_config(loop_timeout)
+            )
+        return self._run(captured, deadline, outputs)
+
+    @operation
+    def submit(
+        self,
+        /,
+        *inputs: Any,
+        outputs: Sequence[Buffer[F] | None] | None = None,
+        wait_for: Sequence[Fence[F]] = (),
+        timeout: float | None = None,
+        loop_timeout: float | None = None,
+        measure_timing: bool = False,
+        **named: Any,
+    ) -> Coroutine[Any, Any, Fence[F]]:
+        """Queues an execution behind `wait_for` with no round trip. The fence's `wait` gives the outputs."""
+        deadline, interface = deadline_in(timeout), self._interface
+        config = execution_config(loop_timeout, measure_timing)
+        captured = interface.capture_request(interface.arrange(inputs, named), outputs, config)
+        return self._submit(captured, deadline, wait_for, outputs)
+
+    @operation
+    async def burst(self, *, stateful: bool = False, measure_timing: bool = False) -> Burst[F]:
+        """Opens the fast path. With `stateful`, the model's state carries from each execution to the next."""
+        return await self._burst(stateful=stateful, measure_timing=measure_timing)._open()
+
+    def map(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        timeout: float | None = None,
+        loop_timeout: float | None = None,
+        return_errors: bool = False,
+        in_flight: int = IN_FLIGHT,
+    ) -> Pipeline:
+        """`Burst.map`, on a burst of its own."""
+        burst = self._burst(stateful=False, measure_timing=False)
+        return Pipeline(
+            burst._pump, burst._submitter(timeout, loop_timeout), items, in_flight, return_errors, owner=True
+        )
+
+    @operation
+    async def release(self) -> None:
+        await self._close()
+
+    @hal_method
+    def execute_synchronously(
+        self,
+        request: Request,
+        measure_timing: bool = False,
+        deadline_ns: int = -1,
+        loop_timeout_duration_ns: int = -1,
+    ) -> Coroutine[Any, Any, ExecutionResult]:
+        config = ExecutionConfig(
+            measure_timing=measure_timing, loop_timeout_duration_ns=loop_timeout_duration_ns
+        )
+        return self._execute_hal(capture_hal(request, config), deadline_ns)
+
+    @hal_method
+    def execute_synchronously_with_config(
+        self, request: Request, config: ExecutionConfig, deadline_ns: int = -1
+    ) -> Coroutine[Any, Any, ExecutionResult]:
+        return self._execute_hal(capture_hal(request, config), deadline_ns)
+
+    @hal_method
+    def execute_fenced(
+        self,
+        request: Request,
+        wait_for: Sequence[Fence[F]] = (),
+        measure_timing: bool = False,
+        deadline_ns: int = -1,
+        loop_timeout_duration_ns: int = -1,
+        duration_ns: int = -1,
+    ) -> Coroutine[Any, Any, Fence[F]]:
+        config = ExecutionConfig(
+            measure_timing=measure_timing, loop_timeout_duration_ns=loop_timeout_duration_ns
+        )
+        return self._execute_fenced(capture_hal(request, config), wait_for, deadline_ns, duration_ns)
+
+    @hal_method
+    def execute_fenced_with_config(
+        self,
+        request: Request,
+        wait_for: Sequence[Fence[F]],
+        config: ExecutionConfig,
+        deadline_ns: int = -1,
+        duration_ns: int = -1,
+    ) -> Coroutine[Any, Any, Fence[F]]:
+        return self._execute_fenced(capture_hal(request, config), wait_for, deadline_ns, duration_ns)
+
+    @hal_method
+    async def configure_execution_burst(self) -> Burst[F]:
+        return await self._burst(stateful=False, measure_timing=False)._open()
+
+    @hal_method
+    async def create_reusable_execution(
+        self, request: Request, config: ExecutionConfig | None = None
+    ) -> Execution[F]:
+        captured = capture_hal(request, config or ExecutionConfig())
+
+        async def create(held: Holding) -> Execution[F]:
+            data = (
+                pb.CreateReusableExecutionRequest(prepared_model=held.handle).SerializeToString()
+                + captured.fields
+            )
+            method = "IPreparedModel/createReusableExecution"
+            reply = await held.link.call(method, data, pb.CreateReusableExecutionReply, creates=True)
+            return Execution(held.link, reply.execution, request)
+
+        return await self._handle.use(create, math.inf, portable=captured.portable)
+
+    async def _close(self) -> None:
+        await self._handle.release()
+
+    def _burst(self, *, stateful: bool, measure_timing: bool) -> Burst[F]:
+        return Burst(self._handle, self._interface, stateful=stateful, measure_timing=measure_timing)
+
+    async def _run(self, captured: Captured, deadline: float, kept: Sequence[Any] | None) -> list[Array]:
+        reply = await self._execute(captured, deadline)
+        if captured.shapes is None:
+            return arrays_of(from_proto(ExecutionResult, reply), self.outputs, kept)
+        return [
+            to_array(data, info.dtype, shape.dimensions[:])
+            for data, shape, info in zip(reply.outputs, reply.output_shapes, self.outputs, strict=True)
+        ]
+
+    async def _execute_hal(self, captured: Captured, deadline_ns: int) -> ExecutionResult:
+        return from_proto(ExecutionResult, await self._execute(captured, deadline_in_ns(deadline_ns)))
+
+    async def _execute(self, captured: Captured, deadline: float) -> request_pb2.ExecutionResult:
+        method = "IPreparedModel/executeSynchronously" + ("WithConfig" if captured.shapes is None else "")
+
+        async def send(held: Holding) -> request_pb2.ExecutionResult:
+            head = pb.ExecuteRequest(prepared_model=held.handle).SerializeToString()
+            data = b"".join([head, captured.shapes or b"", captured.fields])
+            return await held.link.call(method, data, request_pb2.ExecutionResult, deadline)
+
+        return await self._handle.use(send, deadline, portable=captured.portable)
+
+    async def _execute_fenced(
+        self, captured: Captured, wait_for: Sequence[Fence[F]], deadline_ns: int, duration_ns: int
+    ) -> Fence[F]:
+        head = pb.ExecuteFencedWithConfigRequest(
+            wait_for=await handles_of(wait_for), deadline_ns=deadline_ns, duration_ns=duration_ns
+        )
+        held = await self._handle.current(math.inf)
+        head.prepared_model = held.handle
+        method, data = "IPreparedModel/executeFencedWithConfig", head.SerializeToString() + captured.fields
+        reply = await held.link.call(method, data, request_pb2.FencedExecutionResult, creates=True)
+        return Fence(held.link, reply.sync_fence)
+
+    async def _submit(
+        self, captured: Captured, deadline: float, wait_for: Sequence[Fence[F]], kept: Sequence[Any] | None
+    ) -> Fence[F]:
+        held = await self._handle.current(deadline)
+        left = time_left(deadline)
+        head = pb.ExecuteFencedWithConfigRequest(
+            prepared_model=held.handle,
+            wait_for=[fence.handle for fence in wait_for],
+            deadline_ns=None if left is None else int(left * 1e9),
+        )
+        submission = held.link.submit(head.SerializeToString() + captured.fields)
+        decode = functools.partial(arrays_of, infos=self.outputs, kept=kept)
+        return Fence(held.link, submission.fence, submission, decode)

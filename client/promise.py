@@ -1,0 +1,155 @@
+"""Waiting, for threads and tasks alike. Lists stand in for locks: `append` and `pop` are atomic."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, Self, TypeVar
+
+from nnhal.client.runtime import Runtime, Waiter
+from nnhal.hal import ErrorStatus, HalError
+from nnhal.hal.errors import invalid
+
+T = TypeVar("T")
+
+_ENDLESS = 365 * 86_400.0
+
+
+def deadline_in(timeout: float | None) -> float:
+    if timeout is None or timeout > _ENDLESS:
+        return math.inf
+    if math.isnan(timeout):
+        raise invalid("the timeout is NaN")
+    return time.monotonic() + timeout
+
+
+def deadline_in_ns(remaining_ns: int) -> float:
+    if remaining_ns < -1:
+        raise invalid(f"the deadline must be -1 or more nanoseconds, got {remaining_ns}")
+    return deadline_in(None if remaining_ns == -1 else remaining_ns / 1e9)
+
+
+def time_left(deadline: float) -> float | None:
+    return None if deadline == math.inf else max(deadline - time.monotonic(), 0.0)
+
+
+def missed(activity: str) -> HalError:
+    return HalError(ErrorStatus.MISSED_DEADLINE_TRANSIENT, f"the deadline passed {activity}")
+
+
+def unavailable(message: str) -> HalError:
+    return HalError(ErrorStatus.DEVICE_UNAVAILABLE, message)
+
+
+class Promise(Generic[T]):
+    """A value or an error, yet to come. The first to arrive counts."""
+
+    __slots__ = ("_callbacks", "_outcomes")
+
+    def __init__(self) -> None:
+        self._outcomes: list[T | HalError] = []
+        self._callbacks: list[Callable[[Any], None]] = []
+
+    @property
+    def done(self) -> bool:
+        return bool(self._outcomes)
+
+    @property
+    def outcome(self) -> T | HalError:
+        """Once it is done."""
+        return self._outcomes[0]
+
+    def settle(self, outcome: T | HalError) -> None:
+        self._outcomes.append(outcome)
+        if self._callbacks:
+            self._call_back()
+
+    def when_done(self, callback: Callable[[Self], None]) -> None:
+        """The callback runs on the client's own thread or task, so it must be brief."""
+        self._callbacks.append(callback)
+        if self._outcomes:
+            self._call_back()
+
+    async def settled(self, runtime: Runtime, deadline: float = math.inf) -> bool:
+        """False if the deadline came first."""
+        if not self._outcomes:
+            waiter = runtime.waiter()
+            self.when_done(waiter.wake)
+            await waiter.wait(time_left(deadline))
+        return bool(self._outcomes)
+
+    def unwrap(self) -> T:
+        if isinstance(outcome := self._outcomes[0], HalError):
+            raise outcome.copy()
+        return outcome
+
+    def _call_back(self) -> None:
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:
+                return
+            callback(self)
+
+
+class Doorbell:
+    """Wakes one listener. Rings that nobody heard count as one."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._rung = False
+        self._waiters: list[Waiter] = []
+
+    def ring(self) -> None:
+        self._rung = True
+        if self._waiters:
+            try:
+                waiter = self._waiters.pop()
+            except IndexError:
+                return
+            waiter.wake()
+
+    async def wait(self) -> None:
+        self._waiters.append(waiter := self._runtime.waiter())
+        if not self._rung:
+            await waiter.wait(None)
+        self._waiters.clear()
+        self._rung = False
+
+
+class Renewable(Generic[T]):
+    """A value that is made again when it goes stale: once, in the background, for all who are waiting."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        value: T,
+        is_fresh: Callable[[T], bool],
+        renew: Callable[[], Coroutine[Any, Any, T]],
+    ) -> None:
+        self.value = value
+        self._runtime = runtime
+        self._is_fresh = is_fresh
+        self._renew = renew
+        self._attempt: Promise[T] | None = None
+        self._lock = threading.Lock()
+
+    async def get(self, deadline: float) -> T:
+        with self._lock:
+            if self._is_fresh(self.value):
+                return self.value
+            if (attempt := self._attempt) is None or attempt.done:
+                attempt = self._attempt = Promise()
+                self._runtime.spawn(self._make(attempt))
+        if not await attempt.settled(self._runtime, deadline):
+            raise missed("while reconnecting")
+        return attempt.unwrap()
+
+    async def _make(self, attempt: Promise[T]) -> None:
+        try:
+            self.value = await self._renew()
+            attempt.settle(self.value)
+        except HalError as error:
+            attempt.settle(error.copy())
+        finally:
+            attempt.settle(unavailable("reconnecting was interrupted"))

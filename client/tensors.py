@@ -1,0 +1,56 @@
+"""Arrays to and from bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnhal.hal import ErrorStatus, ExecutionResult, HalError, TensorInfo
+from nnhal.hal.errors import invalid
+from nnhal.hal.model import Bytes
+from nnhal.hal.tensor import Array, DType, fits
+
+
+def checked_array(given: Any, info: TensorInfo, what: str) -> Array:
+    """Python numbers and lists take the tensor's dtype if they can without changing. Arrays must have it."""
+    try:
+        array = np.frombuffer(given, np.uint8) if isinstance(given, bytes | bytearray) else np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise invalid(
+            f"{what} must be {info}, got a {type(given).__name__} that is no array: {error}"
+        ) from None
+    if isinstance(given, list | tuple | int | float) and array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(info.dtype)
+        if info.dtype.kind not in "biu" or np.array_equal(converted, array):
+            array = converted
+    if array.dtype != info.dtype or not fits(info.shape, array.shape):
+        raise invalid(f"{what} must be {info}, got {array.dtype}{list(array.shape)}")
+    return array
+
+
+def raw_bytes(array: Array) -> memoryview:
+    """A view of the array where its layout allows."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def to_array(data: Bytes, dtype: DType, shape: Sequence[int]) -> Array:
+    """Writable, and the caller's own."""
+    return np.ndarray(shape, dtype, bytearray(data))
+
+
+def arrays_of(
+    result: ExecutionResult, infos: Sequence[TensorInfo], kept: Sequence[Any] | None = None
+) -> list[Any]:
+    """A result's outputs. Where `kept` has a device buffer, that stands for the output."""
+    if not result.output_sufficient_size:
+        shapes = [list(shape.dimensions) for shape in result.output_shapes]
+        raise HalError(
+            ErrorStatus.OUTPUT_INSUFFICIENT_SIZE, f"the outputs have shapes {shapes}, and did not fit"
+        )
+    return [
+        buffer or to_array(data, info.dtype, shape.dimensions)
+        for data, shape, info, buffer in zip(
+            result.outputs, result.output_shapes, infos, kept or [None] * len(infos), strict=True
+        )
+    ]
