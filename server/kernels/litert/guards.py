@@ -1,0 +1,110 @@
+"""Checks for what LiteRT's kernels take on trust, where a wrong option or datum would kill the process.
+
+A guard reads Values. One that needs data or a shape which only an execution has raises NotKnownYet at
+preparation, and then runs before each execution of its operator.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from nnhal.hal.errors import concerning, invalid, require
+from nnhal.hal.graph import NotKnownYet, Value
+from nnhal.hal.importers.tflite.calls import (
+    TENSOR_TYPES,
+    Call,
+    check_quantization,
+    check_size,
+    name_of,
+)
+from nnhal.hal.tensor import Array
+
+Guard: TypeAlias = Callable[[Call], None]
+
+_GUARDS: dict[str, list[Guard]] = {}
+_POSITIVE = range(1, 2**15)
+_OPTION_RANGES = {
+    "padding": range(2),
+    "fused_activation_function": range(6),
+    "weights_format": range(1),
+    "kernel_type": range(1),
+    "mode": range(2),
+    "radius": range(2**20),
+    "num_bits": range(2, 17),
+    "num_classes": range(1, 2**20),
+    "detections_per_class": _POSITIVE,
+    **dict.fromkeys(
+        ("block_size", "num_splits", "rank", "max_detections", "max_classes_per_detection"), _POSITIVE
+    ),
+    **dict.fromkeys(("stride_w", "stride_h", "stride_d", "filter_width", "filter_height"), _POSITIVE),
+    **dict.fromkeys(("dilation_w_factor", "dilation_h_factor", "dilation_d_factor"), _POSITIVE),
+}
+_DTYPE_OPTIONS = ("output_type", "out_type", "idx_out_type")
+
+
+def check_call(call: Call) -> None:
+    """Everything that can be checked at preparation."""
+    with concerning(call.builtin.name):
+        call.check_operands()
+        for value in filter(None, (*call.inputs, *call.outputs)):
+            check_size(value)
+        for info in call.intermediates:
+            check_quantization(info)
+        for name, number in call.options.items():
+            if name in _OPTION_RANGES and number not in (allowed := _OPTION_RANGES[name]):
+                raise invalid(f"{name} must be {allowed[0]} to {allowed[-1]}, got {number}")
+            if name in _DTYPE_OPTIONS and number != TENSOR_TYPES[name_of(call.outputs[-1].dtype)]:
+                raise invalid(f"{name} contradicts the output {call.outputs[-1].info}")
+        waits_for_data(call)
+
+
+def waits_for_data(call: Call) -> bool:
+    """Runs the guards that can run now, and says whether any is left."""
+    waits = False
+    for guard in _GUARDS.get(call.builtin.name, ()):
+        try:
+            guard(call)
+        except NotKnownYet:
+            waits = True
+    return waits
+
+
+def check_data(call: Call, arrays: Mapping[Value, Array]) -> None:
+    inputs = [
+        dataclasses.replace(value, shape=arrays[value].shape, data=arrays[value])
+        if value in arrays
+        else value
+        for value in call.inputs
+    ]
+    with concerning(call.builtin.name):
+        supplied = dataclasses.replace(call, inputs=inputs)
+        supplied.check_operands()
+        waits_for_data(supplied)
+
+
+def _guard(names: str) -> Callable[[Guard], Guard]:
+    def define(guard: Guard) -> Guard:
+        for name in names.split():
+            _GUARDS.setdefault(name, []).append(guard)
+        return guard
+
+    return define
+
+
+def _require_within(name: str, array: Array, low: int, high: int) -> None:
+    if array.size and not low <= array.min() <= array.max() <= high:
+        raise invalid(f"{name} must be {low} to {high}, got {array.min()} to {array.max()}")
+
+
+@_guard("DIV FLOOR_DIV FLOOR_MOD")
+def _division(call: Call) -> None:
+    """The processor traps on both of these."""
+    if call[1].dtype.kind == "i" and call[1].dtype.itemsize >= 4:
+        divisor, lowest = call[1].array, np.iinfo(call[1].dtype).min
+        require(divisor.all(), "division by zero")
+        if (divisor == -1).any() and (call[0].array == lowest).any():
+            require(
+                not ((divisor == -1) & (call[0].array == lowest)).any(), f"{lowest} divided by -1 overflows"
+            )
