@@ -22,6 +22,7 @@ format: $(READY)
 
 protos: $(READY)  ## Regenerate the Python code of protos/
 	$(PROTOC) --python_out=.typing --pyi_out=.typing --grpc_python_out=.typing protos/*/*.proto
+	perl -pi -e 's/_descriptor_pool.Default/_descriptor_pool.DescriptorPool/' protos/kserve/*_pb2.py
 
 lock:  ## Resolve pyproject.toml into requirements.lock
 	$(BIN)/uv pip compile -q pyproject.toml --group dev --universal --python-version 3.11 \
