@@ -51,7 +51,7 @@ def make_node(
         keywords["padding"] = _PADDING_SCHEMES[keywords["padding"].lower()]
 
     forms = list(_forms(operator, operands, keywords))
-    signature, arguments, row = min(forms, key=lambda form: _misfit(*form, dtype))
+    signature, arguments, row = min(forms, key=lambda form: _misfit(dtype, *form))
     inputs = [_operand(argument, row[argument.parameter.type]) for argument in arguments]
     _scale_bias(arguments, inputs)
     if operator.outputs:
@@ -153,7 +153,7 @@ def _line_up(
     return arguments
 
 
-def _misfit(signature: Signature, arguments: list[_Argument], row: TypeRow, dtype: Any) -> tuple[int, int]:
+def _misfit(dtype: Any, signature: Signature, arguments: list[_Argument], row: TypeRow) -> tuple[int, int]:
     """How many arguments cannot have this row's types, and how many would be converted."""
     wrong = converted = 0
     for parameter, given, _ in arguments:

@@ -128,7 +128,8 @@ class ModelBuilder:
         require(values and all(isinstance(x, Value) for x in values), "build takes one or more tensors")
         self._check_visible(values)
         model = to_model(dataclasses.replace(self._main, outputs=values))
-        model.interface.output_names = [*model.interface.output_names[: len(outputs)], *named_outputs]
+        names = model.interface.output_names = [*model.interface.output_names[: len(outputs)], *named_outputs]
+        require(len(set(names)) == len(names), f"two outputs have the same name among {names}")
         return model
 
     def _add(self, node: Node) -> Any:

@@ -193,5 +193,5 @@ def _apply_names(graph: Graph, interface: ModelInterface) -> None:
         for given in (names, *aliases):
             require(len(given) in (0, len(values)), f"{len(values)} {side}s have {len(given)} names")
         for index, value in enumerate(values):
-            value.name = (names and names[index]) or f"{side}_{index}"
+            value.name = (names[index] if names else "") or f"{side}_{index}"
         require(len({value.name for value in values}) == len(values), f"two {side}s have the same name")

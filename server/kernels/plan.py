@@ -166,7 +166,7 @@ class Plan:
         self.may_borrow = [index for index, value in enumerate(outputs) if value not in fresh]
 
     def instantiate(self, host: Host) -> Instance:
-        steps = [(unit.instantiate(host), *wiring) for unit, *wiring in self.steps]
+        steps = [(unit.instantiate(host), reads, writes, frees) for unit, reads, writes, frees in self.steps]
         constants, output_slots, may_borrow = self.constants, self.outputs, self.may_borrow
 
         def execute(inputs: Sequence[Array | None], run: Run) -> list[Array]:

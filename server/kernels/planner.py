@@ -205,7 +205,7 @@ class DeferredUnit:
 
         def execute(inputs: Sequence[Array | None], run: Run) -> Sequence[Array]:
             shapes = tuple([None if array is None else array.shape for array in inputs])
-            entry = loaded[shapes] = loaded.pop(shapes, None) or load(shapes)
+            entry = loaded[shapes] = loaded.pop(shapes) if shapes in loaded else load(shapes)
             return entry[0](inputs, run)
 
         # The usual shape is ready for the first call, and preparation gets to see the engines load it.

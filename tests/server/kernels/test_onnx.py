@@ -1,0 +1,217 @@
+import random
+import threading
+import time
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+from onnx.numpy_helper import from_array
+
+from nnhal.hal import HalError, Model, ModelBuilder
+from nnhal.hal.export import to_model
+from nnhal.hal.graph import Graph, Value
+from nnhal.hal.importers.onnx import import_onnx
+from nnhal.hal.ops.onnx import ONNX_MODEL, OnnxOperation
+from nnhal.hal.tensor import TensorInfo
+from nnhal.server.kernels.contract import Run
+from tests.onnx_models import external, onnx_model, saved, tensor
+from tests.programs import Budget, compiled, engines, execute, fails
+
+WEIGHTS = np.arange(2048, dtype=np.float32)
+ROW = tensor("y", "float32", [2048])
+
+
+def matmul():
+    weights = from_array(WEIGHTS.reshape(512, 4), "w")
+    inputs = [tensor("x", "float32", ["batch", 512]), tensor("w", "float32", [512, 4])]
+    node = helper.make_node("MatMul", ["x", "w"], ["y"])
+    return onnx_model([node], inputs, [tensor("y", "float32", ["batch", 4])], initializer=[weights])
+
+
+def in_graph(weights):
+    return onnx_model([helper.make_node("Identity", ["w"], ["y"])], [], [ROW], initializer=[weights])
+
+
+def in_attribute(weights):
+    return onnx_model([helper.make_node("Constant", [], ["y"], value=weights)], [], [ROW])
+
+
+def in_subgraph(weights):
+    branch = in_graph(weights).graph
+    node = helper.make_node("If", ["yes"], ["z"], then_branch=branch, else_branch=branch)
+    return onnx_model(
+        [node], [], [tensor("z", "float32", [2048])], initializer=[from_array(np.array(True), "yes")]
+    )
+
+
+def in_function(weights):
+    model = onnx_model([helper.make_node("Weights", [], ["y"], domain="local")], [], [ROW])
+    body = in_attribute(weights).graph.node
+    model.functions.append(helper.make_function("local", "Weights", [], ["y"], body, model.opset_import))
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    return model
+
+
+def in_sparse_initializer(weights):
+    sparse = helper.make_sparse_tensor(weights, from_array(np.arange(2048), "indices"), [2048])
+    return onnx_model([helper.make_node("Identity", ["w"], ["y"])], [], [ROW], sparse_initializer=[sparse])
+
+
+PLACES = [in_graph, in_attribute, in_subgraph, in_function, in_sparse_initializer]
+
+
+def unchecked(model, dtype="float32"):
+    """As a client that skips the importer might send it."""
+    file = Value.constant(np.frombuffer(model.SerializeToString(), np.uint8))
+    y = Value.of(TensorInfo(shape=(2048,), dtype=np.dtype(dtype)))
+    return to_model(Graph(nodes=[ONNX_MODEL.node([file], [y], OnnxOperation())], outputs=[y]))
+
+
+def test_named_inputs_and_open_dimensions(device, tmp_path):
+    model = device.prepare(saved(matmul(), tmp_path))
+    assert [(each.name, each.shape) for each in model.inputs] == [("x", (None, 512))]
+    for batch in (1, 3):
+        x = np.ones((batch, 512), np.float32)
+        np.testing.assert_array_equal(model.run(x=x)[0], x @ WEIGHTS.reshape(512, 4))
+
+
+@pytest.mark.parametrize("shape", [(), (2, 0), (3,)])
+@pytest.mark.parametrize("dtype", ["bool", "int16", "uint64", "float64", ml_dtypes.bfloat16])
+def test_dtypes_scalars_and_empty_tensors(device, tmp_path, dtype, shape):
+    copy = helper.make_node("Identity", ["x"], ["y"])
+    path = saved(onnx_model([copy], [tensor("x", dtype, shape)], [tensor("y", dtype, shape)]), tmp_path)
+    [y] = device.prepare(path).run(x := np.ones(shape, dtype))
+    np.testing.assert_array_equal(y, x, strict=True)
+
+
+def test_int8_products_do_not_saturate(tmp_path):
+    weights = from_array(np.full((64, 64), 127, np.int8), "w")
+    node = helper.make_node("MatMulInteger", ["x", "w"], ["y"])
+    model = onnx_model(
+        [node], [tensor("x", "uint8", [1, 64])], [tensor("y", "int32", [1, 64])], initializer=[weights]
+    )
+    [y] = execute(Model.load(saved(model, tmp_path)), np.full((1, 64), 255, np.uint8))
+    assert (y == 64 * 255 * 127).all()
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_external_weights_travel_with_the_model(device, tmp_path, place):
+    (tmp_path / "weights.bin").write_bytes(b"odd" + WEIGHTS.tobytes() + b"more")
+    model = Model.load(saved(place(external("w", WEIGHTS, "weights.bin", offset=3)), tmp_path))
+    (tmp_path / "weights.bin").unlink()
+    np.testing.assert_array_equal(device.prepare(model).run()[0], WEIGHTS)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_the_server_opens_no_path_that_a_model_names(tmp_path, monkeypatch, place):
+    WEIGHTS.tofile(tmp_path / "weights.bin")
+    monkeypatch.chdir(tmp_path)
+    with fails("INVALID_ARGUMENT", "'weights.bin': that file was not sent"):
+        compiled(unchecked(place(external("w", WEIGHTS, "weights.bin"))))
+
+
+@pytest.mark.parametrize(
+    "location", ["../outside.bin", "{}/outside.bin", "link.bin", "missing.bin", "", "a\0"]
+)
+def test_the_client_reads_only_files_beside_the_model(tmp_path, location):
+    WEIGHTS.tofile(tmp_path / "outside.bin")
+    (folder := tmp_path / "model").mkdir()
+    (folder / "link.bin").symlink_to(tmp_path / "outside.bin")
+    with fails("INVALID_ARGUMENT", "external weights"):
+        Model.load(saved(in_graph(external("w", WEIGHTS, location.format(tmp_path))), folder))
+
+
+@pytest.mark.parametrize("entries", [{"offset": 4}, {"offset": -1}, {"offset": "x"}, {"length": 4096}])
+def test_external_weights_must_lie_within_their_file(tmp_path, entries):
+    WEIGHTS.tofile(tmp_path / "weights.bin")
+    with fails("INVALID_ARGUMENT"):
+        compiled(Model.load(saved(in_graph(external("w", WEIGHTS, "weights.bin", **entries)), tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (unchecked(in_graph(from_array(WEIGHTS, "w")), "float64"), r"'y' is float32\[2048\] in the graph"),
+        (unchecked(onnx_model([helper.make_node("Magic", [], ["y"])], [], [ROW])), "Magic"),
+        (unchecked(onnx_model([helper.make_node("EPContext", [], ["y"])], [], [ROW])), "native code"),
+    ],
+    ids=["dtype", "unknown", "native"],
+)
+def test_what_cannot_run_is_unsupported(device, model, message):
+    assert device.get_supported_operations(model) == [False]
+    with fails("INVALID_ARGUMENT", message):
+        device.prepare(model)
+
+
+def test_text_is_refused_by_name(tmp_path):
+    words = helper.make_tensor_value_info("words", onnx.TensorProto.STRING, [1])
+    with fails("INVALID_ARGUMENT", "'words' must hold numbers.*STRING"):
+        Model.load(saved(onnx_model([], [words], [words]), tmp_path))
+
+
+def test_corrupt_files_are_refused_or_imported(tmp_path):
+    data, rng, refused = matmul().SerializeToString(), random.Random(0), 0
+    for _ in range(1000):
+        corrupt = bytearray(data[: rng.choice([len(data), len(data), rng.randrange(100, len(data))])])
+        corrupt[rng.randrange(-100, 100)] = rng.randrange(256)
+        try:
+            assert import_onnx(bytes(corrupt), folder=tmp_path).main.operations
+        except HalError:
+            refused += 1
+    assert 300 < refused < 1000
+
+
+def test_importing_copies_no_weights(tmp_path):
+    data = in_graph(from_array(np.ones(2**16, np.float32), "w")).SerializeToString()
+    [pool] = import_onnx(data, folder=tmp_path).pools
+    assert np.shares_memory(np.frombuffer(pool.data, np.uint8), np.frombuffer(data, np.uint8))
+
+
+def test_an_interrupt_stops_a_run_and_not_the_next(tmp_path):
+    flags = [tensor(name, "bool", []) for name in ("go", "again")]
+    number, count = tensor("i", "int64", []), tensor("n", "int64", [])
+    steps = [helper.make_node("Identity", ["go"], ["again"]), helper.make_node("Identity", ["i"], ["j"])]
+    body = helper.make_graph(steps, "body", [number, flags[0], count], [flags[1], tensor("j", "int64", [])])
+    loop = helper.make_node("Loop", ["turns", "", "turns"], ["last"], body=body)
+    model = onnx_model([loop], [tensor("turns", "int64", [])], [tensor("last", "int64", [])])
+    instance, run, interrupts = (
+        compiled(Model.load(saved(model, tmp_path))).instantiate(1, Budget()),
+        Run(),
+        [],
+    )
+
+    def abort():
+        while not run.interrupt:
+            time.sleep(0.001)
+        time.sleep(0.02)
+        interrupts.append(run.interrupt)
+        run.aborted = True
+        run.interrupt()
+
+    threading.Thread(target=abort, daemon=True).start()
+    with fails("MISSED_DEADLINE_TRANSIENT"):
+        instance([np.array(10**8)], run)
+    interrupts[0]()
+    assert instance([np.array(3)], Run())[0] == 2
+
+
+def test_a_run_is_held_to_the_memory_limit(tmp_path):
+    node = helper.make_node("ConstantOfShape", ["shape"], ["y"])
+    model = onnx_model([node], [tensor("shape", "int64", [1])], [tensor("y", "float32", ["n"])])
+    model = Model.load(saved(model, tmp_path))
+    tight, roomy = (compiled(model, max_instance_bytes=n).instantiate(1, Budget()) for n in (2**22, 2**30))
+    with fails("RESOURCE_EXHAUSTED_PERSISTENT"):
+        tight([np.array([2**21])], Run())
+    assert tight([np.array([4])], Run())[0].shape == (4,)
+    assert roomy([np.array([2**21])], Run())[0].shape == (2**21,)
+
+
+def test_hal_stages_around_an_onnx_model(tmp_path):
+    b = ModelBuilder()
+    inner = Model.load(saved(matmul(), tmp_path))
+    model = b.build(b.neg(b.inline(inner, b.relu(b.input("x", (None, 512))))))
+    assert engines(compiled(model)) == [("litert", "RELU"), ("onnxruntime", "onnx.model"), ("litert", "NEG")]
+    x = np.ones((2, 512), np.float32)
+    np.testing.assert_array_equal(execute(model, x)[0], -x @ WEIGHTS.reshape(512, 4))
