@@ -1,14 +1,13 @@
 """`nnhal serve`."""
 
 import dataclasses
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import click
 import platformdirs
 
-from nnhal.server.settings import Settings
+from nnhal.server.settings import Settings, SettingsError, flag
 from nnhal.server.supervisor import StartError, Supervisor
 
 _DEFAULTS = {"cache_dir": platformdirs.user_cache_dir("nnhal")}
@@ -16,11 +15,10 @@ _DEFAULTS = {"cache_dir": platformdirs.user_cache_dir("nnhal")}
 
 def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
     for field in reversed(dataclasses.fields(Settings)):
-        default = _DEFAULTS.get(field.name, field.default)
-        number = {int: click.IntRange(min=0), float: click.FloatRange(min=0)}.get(type(default))
+        default, choices = _DEFAULTS.get(field.name, field.default), field.metadata["choices"]
         command = click.option(
-            "--" + field.name.replace("_", "-"),
-            type=number,
+            flag(field.name),
+            type=click.Choice(choices, case_sensitive=False) if choices else None,
             default=default,
             multiple=isinstance(default, tuple),
             is_flag=isinstance(default, bool),
@@ -34,8 +32,9 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
 @_with_settings
 def serve(**settings: Any) -> None:
     """Run a server. Every flag has a variable too: --cache-dir is NNHAL_CACHE_DIR."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     try:
         Supervisor(Settings(**settings), lambda address: click.echo(f"nnhal is listening on {address}")).run()
+    except SettingsError as error:
+        raise click.UsageError(str(error)) from None
     except StartError as error:
         raise click.ClickException(str(error)) from None

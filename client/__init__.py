@@ -5,13 +5,14 @@ from typing import Any
 from nnhal.client.blocking import BlockingRuntime, finish
 from nnhal.client.burst import Burst
 from nnhal.client.device import CONNECT_TIMEOUT, Device
-from nnhal.client.endpoint import Endpoint
+from nnhal.client.endpoint import Endpoint, Tls
 from nnhal.client.execution import Execution
 from nnhal.client.fence import Fence
 from nnhal.client.model import PreparedModel
 from nnhal.client.pending import Pending
 from nnhal.client.runtime import Blocking
 from nnhal.client.storage import Buffer, ServerMemory
+from nnhal.hal.ev import Preprocess
 
 __all__ = [
     "Blocking",
@@ -22,15 +23,27 @@ __all__ = [
     "Fence",
     "Pending",
     "PreparedModel",
+    "Preprocess",
     "ServerMemory",
+    "Tls",
     "connect",
     "embedded",
 ]
 
 
-def connect(target: str = "127.0.0.1:50051", *, timeout: float = CONNECT_TIMEOUT) -> Device[Blocking]:
-    """`timeout` is the time allowed for reaching the server, now and whenever the connection is lost."""
-    return finish(Device[Blocking]._connect(BlockingRuntime(), Endpoint(target), timeout))
+def connect(
+    target: str = "127.0.0.1:50051",
+    *,
+    token: str | None = None,
+    tls: Tls | bool | None = None,
+    timeout: float = CONNECT_TIMEOUT,
+) -> Device[Blocking]:
+    """`timeout` is the time allowed for reaching the server, now and whenever the connection is lost.
+
+    `tls=True` trusts the public authorities, and a `Tls` names other files. A `token` for another machine
+    turns TLS on by itself: only `tls=False` sends it in clear.
+    """
+    return finish(Device[Blocking]._connect(BlockingRuntime(), Endpoint(target, token, tls), timeout))
 
 
 def embedded(**settings: Any) -> Device[Blocking]:

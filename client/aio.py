@@ -5,7 +5,7 @@ from typing import Any
 from nnhal.client import Buffer, Burst, Device, Execution, Fence, Pending, PreparedModel, ServerMemory
 from nnhal.client.asyncio_runtime import AsyncioRuntime
 from nnhal.client.device import CONNECT_TIMEOUT
-from nnhal.client.endpoint import Endpoint
+from nnhal.client.endpoint import Endpoint, Tls
 from nnhal.client.runtime import Asyncio, Awaited
 
 __all__ = [
@@ -18,14 +18,21 @@ __all__ = [
     "Pending",
     "PreparedModel",
     "ServerMemory",
+    "Tls",
     "connect",
     "embedded",
 ]
 
 
-def connect(target: str = "127.0.0.1:50051", *, timeout: float = CONNECT_TIMEOUT) -> Awaited[Device[Asyncio]]:
-    """`timeout` is the time allowed for reaching the server, now and whenever the connection is lost."""
-    return Awaited(Device[Asyncio]._connect(AsyncioRuntime(), Endpoint(target), timeout))
+def connect(
+    target: str = "127.0.0.1:50051",
+    *,
+    token: str | None = None,
+    tls: Tls | bool | None = None,
+    timeout: float = CONNECT_TIMEOUT,
+) -> Awaited[Device[Asyncio]]:
+    """Takes what `nnhal.client.connect` takes."""
+    return Awaited(Device[Asyncio]._connect(AsyncioRuntime(), Endpoint(target, token, tls), timeout))
 
 
 def embedded(**settings: Any) -> Awaited[Device[Asyncio]]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from nnhal.client.endpoint import CHANNEL_OPTIONS, Endpoint
+from nnhal.client.endpoint import Endpoint
 from nnhal.client.promise import unavailable
 from nnhal.client.runtime import Awaited, Metadata
 from nnhal.protos.status import from_grpc
@@ -67,7 +67,7 @@ class _Waiter:
 
 class _Channel:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._channel = grpc.aio.insecure_channel(endpoint.target, CHANNEL_OPTIONS)
+        self._channel = endpoint.channel(grpc.aio)
         self._unary: Callable[[str], Any] = functools.cache(self._channel.unary_unary)
         self._closed = False
 

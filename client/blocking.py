@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from nnhal.client.endpoint import CHANNEL_OPTIONS, Endpoint
+from nnhal.client.endpoint import Endpoint
 from nnhal.client.promise import unavailable
 from nnhal.client.runtime import Metadata
 from nnhal.protos.status import from_grpc
@@ -65,7 +65,7 @@ class _Waiter:
 
 class _Channel:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._channel: Any = grpc.insecure_channel(endpoint.target, CHANNEL_OPTIONS)
+        self._channel: Any = endpoint.channel()
         self._unary: Callable[[str], Any] = functools.cache(self._channel.unary_unary)
 
     async def call(self, method: str, request: bytes, timeout: float | None, metadata: Metadata) -> bytes:

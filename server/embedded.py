@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 
-from nnhal.server.settings import Settings
+from nnhal.server.settings import Settings, SettingsError
 from nnhal.server.supervisor import StartError, Supervisor
 
 
@@ -27,7 +27,7 @@ def main() -> None:
             )
             threading.Thread(target=_stop_with_parent, args=(supervisor,), daemon=True).start()
             supervisor.run()
-        except (StartError, TypeError) as error:
+        except (StartError, SettingsError, TypeError) as error:
             print(json.dumps({"error": str(error)}), flush=True)
 
 

@@ -1,33 +1,33 @@
 """The gRPC server around a device: listening, readiness and draining."""
 
 import asyncio
-import logging
+import contextlib
+import dataclasses
 import socket
 import time
-from typing import Any
+from collections.abc import Iterator
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from nnhal.hal import ErrorStatus, HalError
-from nnhal.hal.errors import invalid
+from nnhal.hal.errors import require
+from nnhal.server.access import Access
+from nnhal.server.device import host
 from nnhal.server.device.device import Device
 from nnhal.server.named_models import find_named_models, publish_all
 from nnhal.server.rpc.burst import BurstServicer
 from nnhal.server.rpc.device import DeviceServicer
+from nnhal.server.rpc.discovery import HealthServicer, ReflectionServicer
 from nnhal.server.rpc.executions import (
     ExecutionServicer,
     FencedExecutionCallbackServicer,
     PreparedModelServicer,
 )
 from nnhal.server.rpc.fence import FenceServicer
-from nnhal.server.rpc.routing import Context, Router, Servicer
+from nnhal.server.rpc.routing import Router, Servicer
 from nnhal.server.rpc.session import SessionServicer
 from nnhal.server.rpc.storage import BufferServicer, MemoryServicer
 from nnhal.server.settings import MB, Settings
-
-log = logging.getLogger("nnhal")
 
 SERVICERS: list[type[Servicer]] = [
     DeviceServicer,
@@ -48,33 +48,54 @@ class Server:
     """Made and used on a running event loop."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.device = Device(settings)
+        # A message exists several times over while it is received and parsed.
+        most = max(host.memory_bytes() // 32 // MB, 4)
+        self.settings = dataclasses.replace(settings, max_message_mb=min(settings.max_message_mb, most, 2047))
         self.address = ""
+        self._access = Access(settings)
+        self.device = Device(self.settings)
         self._draining = asyncio.Event()
-        self._health = health.aio.HealthServicer()
-        self._router = Router(self.device, _anonymous)
-        self._grpc = grpc.aio.server(options=_grpc_options(settings))
-        for kind in SERVICERS:
-            self._router.add(self._grpc, kind(self.device, self._draining))
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        self._services = [kind.service.full_name for kind in SERVICERS]
-        reflection.enable_server_reflection(
-            [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc
-        )
+        self._router = Router(self.device, self._access)
+        kinds: list[type[Servicer]] = [*SERVICERS, HealthServicer, ReflectionServicer]
+        names = [kind.service.full_name for kind in kinds]
+        self._health = HealthServicer(names)
+        self._grpc = grpc.aio.server(options=_grpc_options(self.settings))
+        servicers = [kind(self.device, self._draining) for kind in SERVICERS]
+        for servicer in (*servicers, self._health, ReflectionServicer(names)):
+            self._router.add(self._grpc, servicer)
+        self._probed: grpc.aio.Server | None = None
+        self._reloading = asyncio.create_task(self._access.keep_current(self._router.end_revoked_streams))
 
     async def start(self) -> None:
         """Returns once the named models are loaded and the server reports itself ready."""
-        named = find_named_models(self.settings)
-        await self._report(health_pb2.HealthCheckResponse.NOT_SERVING)
-        self.address = self._bind(self.settings.listen)
-        await self._grpc.start()
+        settings = self.settings
+        named = find_named_models(settings)
+        self.address = _bind(self._grpc, settings.listen, self._access.credentials())
+        if settings.health_listen:
+            await self._serve_probes(_on_loopback(settings.health_listen))
+        if settings.metrics_listen:
+            from nnhal.server.metrics import serve_metrics
+
+            with _listening_on(_on_loopback(settings.metrics_listen)) as (name, port):
+                serve_metrics(name.strip("[]"), port, self.device, self._router)
+        # Until then connections are not answered, so that no client finds a named model missing.
         await publish_all(self.device, named)
-        await self._report(health_pb2.HealthCheckResponse.SERVING)
+        await self._grpc.start()
+        self._health.report(ready=True)
+
+    def summary(self) -> dict[str, object]:
+        return {
+            "address": self.address,
+            "tls": bool(self.settings.tls_cert),
+            "authenticated": bool(self.settings.tokens or self.settings.tls_client_ca),
+            "threads": self.device.scheduler.workers.count,
+            "memory_mb": self.device.ledger.limit // MB,
+            "max_message_mb": self.settings.max_message_mb,
+        }
 
     async def drain(self) -> None:
         """Fails readiness, asks clients to move, and waits for the work that they have sent."""
-        await self._health.enter_graceful_shutdown()
+        self._health.report(ready=False)
         await asyncio.sleep(self.settings.drain_delay)
         self._draining.set()
         stopping = asyncio.create_task(self._grpc.stop(self.settings.drain_timeout))
@@ -86,45 +107,69 @@ class Server:
                 quiet_since, done_before = time.monotonic(), done
 
     async def close(self) -> None:
+        self._reloading.cancel()
         await self._grpc.stop(None)
+        if self._probed:
+            await self._probed.stop(None)
         self.device.close()
 
-    async def _report(self, state: int) -> None:
-        for service in ("", *self._services):
-            await self._health.set(service, state)
-
-    def _bind(self, address: str) -> str:
-        if address.startswith("unix:"):
-            host = ""
-        else:
-            host, _, port = address.rpartition(":")
-            if not (host and port.isdecimal() and int(port) < 65_536):
-                raise invalid(f"--listen takes HOST:PORT or unix:PATH, got {address!r}")
-        try:
-            if host:  # gRPC would only say that it failed, and not why
-                family, _, _, _, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[
-                    0
-                ]
-                socket.create_server(place, family=family).close()
-            bound = self._grpc.add_insecure_port(address)
-        except (OSError, RuntimeError) as error:
-            reason = (
-                (error.strerror or "").partition(" (")[0]
-                if isinstance(error, OSError)
-                else "it cannot be bound"
-            )
-            raise HalError(ErrorStatus.DEVICE_UNAVAILABLE, f"cannot listen on {address}: {reason}") from error
-        return f"{host}:{bound}" if host else address
+    async def _serve_probes(self, address: str) -> None:
+        """Kubernetes and HAProxy probe in clear, and with no certificate."""
+        self._probed = grpc.aio.server(
+            options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 4096)]
+        )
+        Router(self.device, self._access).add(self._probed, self._health)
+        _bind(self._probed, address)
+        await self._probed.start()
 
 
-async def _anonymous(context: Context, metadata: dict[str, Any]) -> str:
-    return ""
+def _on_loopback(address: str) -> str:
+    return f"127.0.0.1:{address}" if address.isdecimal() else address
+
+
+def _bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None = None) -> str:
+    """The address, with the port that was chosen."""
+
+    def add_port() -> int:
+        return (
+            server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        )
+
+    if address.startswith("unix:"):
+        with _explaining(address):
+            add_port()
+        return address
+    with _listening_on(address) as (name, port):
+        # gRPC would only say that it failed, and not why.
+        family, _, _, _, place = socket.getaddrinfo(name.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(place, family=family).close()
+        return f"{name}:{add_port()}"
+
+
+@contextlib.contextmanager
+def _listening_on(address: str) -> Iterator[tuple[str, int]]:
+    name, _, port = address.rpartition(":")
+    require(
+        name and port.isdecimal() and int(port) < 65_536, f"expected HOST:PORT to listen on, got {address!r}"
+    )
+    with _explaining(address):
+        yield name, int(port)
+
+
+@contextlib.contextmanager
+def _explaining(address: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        reason = (getattr(error, "strerror", None) or "it cannot be bound").partition(" (")[0]
+        raise HalError(ErrorStatus.DEVICE_UNAVAILABLE, f"cannot listen on {address}: {reason}") from error
 
 
 def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
     return [
         ("grpc.so_reuseport", 0),  # a second server on the port must fail, not share its calls
-        ("grpc.max_receive_message_length", min(settings.max_message_mb * MB, 2**31 - 1)),
+        ("grpc.max_receive_message_length", settings.max_message_mb * MB),
+        ("grpc.max_allowed_incoming_connections", settings.max_connections),
         ("grpc.max_send_message_length", -1),
         ("grpc.keepalive_time_ms", 10_000),
         ("grpc.keepalive_timeout_ms", 20_000),

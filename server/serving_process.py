@@ -13,6 +13,7 @@ import threading
 import uvloop
 
 from nnhal.hal import HalError
+from nnhal.server.logs import configure_logs
 from nnhal.server.server import Server
 from nnhal.server.settings import Settings
 
@@ -21,34 +22,31 @@ log = logging.getLogger("nnhal")
 
 def main() -> None:
     settings = Settings.from_json(sys.stdin.buffer.readline())
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    log.setLevel(settings.log_level.upper())
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor passes Ctrl-C on as SIGTERM
+    configure_logs(settings.log_level, settings.log_format)
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     _allow_all_open_files()
-    code = uvloop.run(_serve(settings))
-    os._exit(code)  # a worker may be inside a native call, which nothing can interrupt
+    uvloop.run(_serve(settings))
 
 
-async def _serve(settings: Settings) -> int:
-    server = Server(settings)
-    beating = asyncio.create_task(_beat(server))
+async def _serve(settings: Settings) -> None:
     try:
+        server = Server(settings)
+        beating = asyncio.create_task(_beat(server))
         await server.start()
     except HalError as error:
         _report(error=error.message)
-        await server.close()
-        return 1
+        os._exit(1)
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     gc.freeze()  # what start-up made need never be scanned again
     _report(ready=server.address)
+    log.info("ready", extra={"fields": server.summary()})
     await terminated.wait()
     log.info("draining")
     await server.drain()
     await server.close()
     beating.cancel()
-    return 0
+    os._exit(0)  # a worker may be inside a native call, which nothing can interrupt
 
 
 async def _beat(server: Server) -> None:

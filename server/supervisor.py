@@ -1,5 +1,6 @@
 """Keeps one serving process alive. It imports nothing heavy, so little in it can go wrong."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -11,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 
+from nnhal.server.logs import configure_logs
 from nnhal.server.settings import Settings
 
 log = logging.getLogger("nnhal")
@@ -33,12 +35,14 @@ class Supervisor:
 
     def run(self) -> None:
         """Serves until SIGTERM or SIGINT has drained the server. A second signal does not wait."""
+        configure_logs(self._settings.log_level, self._settings.log_format)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self.stop(at_once=self._stopping))
         pause = 0.0
         while not self._stopping:
             started = time.monotonic()
             code = self._run_process()
+            self._clear_away()
             if self._stopping:
                 break
             cause = self._error or f"the serving process ended with code {code}"
@@ -64,7 +68,7 @@ class Supervisor:
         with (
             os.fdopen(reports, "rb", buffering=0) as lines,
             subprocess.Popen(
-                command, bufsize=0, stdin=subprocess.PIPE, pass_fds=[theirs], env=environment
+                command, bufsize=0, stdin=subprocess.PIPE, pass_fds=[theirs], env=environment, process_group=0
             ) as process,
         ):
             self._process = process
@@ -82,6 +86,14 @@ class Supervisor:
             self._error = f"the serving process was silent for {patience:g} s"
             process.kill()
             return process.wait()
+
+    def _clear_away(self) -> None:
+        """A helper that hangs in native code outlives its parent, and in a container becomes our child."""
+        assert self._process
+        with contextlib.suppress(OSError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+            while True:
+                os.waitpid(-self._process.pid, 0)
 
     def _hear(self, news: dict[str, str]) -> bool:
         """Says whether the process is now ready."""

@@ -24,6 +24,10 @@ class Account:
         self.limit = min(limit, ledger.limit)
         self.used = 0
 
+    @property
+    def free(self) -> int:
+        return min(self.limit - self.used, self.ledger.limit - self.ledger.used)
+
     def reserve(self, nbytes: int, purpose: str = "the model") -> "Lease":
         if nbytes > self.limit:
             raise HalError(
@@ -33,8 +37,7 @@ class Account:
         ledger = self.ledger
         while True:
             with ledger.lock:
-                free = min(self.limit - self.used, ledger.limit - ledger.used)
-                if nbytes <= free:
+                if nbytes <= (free := max(self.free, 0)):
                     return self.charge(nbytes)
             if not ledger.evict():
                 raise HalError(

@@ -19,7 +19,8 @@ from nnhal.server.device.caller import Origin
 from nnhal.server.device.memory import ModelImage
 from nnhal.server.device.prepared_model import PreparedModel
 from nnhal.server.rpc.convert import deadline_of, duration_of
-from nnhal.server.rpc.routing import Servicer, Stream, decode
+from nnhal.server.rpc.decoding import decode
+from nnhal.server.rpc.routing import Servicer, Stream
 
 _MODEL = pb.PrepareModelRequest.MODEL_FIELD_NUMBER  # the same in every request that carries one
 

@@ -1,8 +1,10 @@
-"""The one path that every call takes: identify the caller, decode, call a servicer, map any failure."""
+"""The one path that every call takes: identify the caller, admit, decode, call a servicer, map failures."""
 
 import asyncio
+import collections
 import logging
 import math
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -11,32 +13,40 @@ from typing import Any, TypeAlias
 import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.errors import invalid
 from nnhal.protos import status
-from nnhal.server.device.caller import Origin
+from nnhal.server.access import Access, UnauthenticatedError
+from nnhal.server.device.caller import Caller, Origin
 from nnhal.server.device.device import Device
+from nnhal.server.device.ledger import Account
+from nnhal.server.rpc.decoding import SMALL_BYTES, parse, parsed_size
+from nnhal.server.settings import MB
 
 log = logging.getLogger("nnhal")
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
-# Gives the caller's name, or aborts the call.
-Authenticate: TypeAlias = Callable[[Context, dict[str, Any]], Awaitable[str]]
 
 SESSION_KEY = "nnhal-session"
+REQUEST_ID_KEY = "x-request-id"
+# gRPC tells a request's size only once it holds all of it, so few are received at a time.
+MOST_ARRIVING = 8
+_ROUTINE = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNAVAILABLE)
 
 
 class Servicer:
     """Has a method for each of its service's, under the same name.
 
-    A unary one takes the request and its Origin and returns the reply. A streaming one takes a Stream.
+    A unary one takes the request and its Origin and returns the reply. A streaming one takes a Stream,
+    after the request if there is only one.
     """
 
     service: ServiceDescriptor
     # Methods that get their request undecoded, so that a model in it is never parsed on the event loop.
     raw_methods: frozenset[str] = frozenset()
+    public = False  # needs no credentials
 
     def __init__(self, device: Device, draining: asyncio.Event) -> None:
         self.device = device
@@ -48,17 +58,31 @@ class Servicer:
 class Stream:
     origin: Origin
     _context: Context
-    _request_class: type[Message]
+    _request_class: type[Message] | None  # None leaves messages undecoded
+    # How far past its limits a stream may take the ledger. Refusing a frame fails all that is in flight,
+    # where otherwise only the executions that do not fit would fail.
+    _overdraft: int
+    _lease: object = None  # for the message last read
 
     async def read(self) -> Any:
         """The next message, or None once the client has half-closed."""
         data = await self._context.read()
-        return decode(self._request_class, data) if isinstance(data, bytes) else None
+        self._lease, kind = None, self._request_class
+        if not isinstance(data, bytes):
+            return None
+        if len(data) > SMALL_BYTES:
+            size = parsed_size(kind.DESCRIPTOR, data) if kind else len(data)
+            account = self.origin.caller.account
+            fits = size <= account.free + self._overdraft
+            self._lease = account.charge(size) if fits else account.reserve(size, "the request")
+        return parse(kind, data) if kind else data
 
     async def write(self, message: Message) -> bool:
         """False if the peer has left, in which case gRPC cancels the call's own task."""
+        data = message.SerializeToString()
+        _unsent = len(data) > SMALL_BYTES and self.origin.caller.account.charge(len(data))
         try:
-            await self._context.write(message.SerializeToString())
+            await self._context.write(data)
         except grpc.aio.BaseError:
             return False
         return True
@@ -68,62 +92,135 @@ class Stream:
             yield message
 
 
+class _Traffic:
+    """One caller's open calls."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.arriving = asyncio.Semaphore(MOST_ARRIVING)
+
+
 class Router:
-    def __init__(self, device: Device, authenticate: Authenticate) -> None:
+    def __init__(self, device: Device, access: Access) -> None:
         self.calls_in_flight = 0  # long-lived streams aside
+        self.failures: collections.Counter[tuple[str, str]] = collections.Counter()  # by method and code
         self._device = device
-        self._authenticate = authenticate
+        self._access = access
+        self._anyone = Caller("", Account(device.ledger, SMALL_BYTES))
+        self._traffic: dict[Caller, _Traffic] = collections.defaultdict(_Traffic)
+        self._streams: dict[asyncio.Timeout, tuple[Context, dict[str, Any], str]] = {}
 
     def add(self, server: grpc.aio.Server, servicer: Servicer) -> None:
         handlers = {method.name: self._handler(servicer, method) for method in servicer.service.methods}
         server.add_registered_method_handlers(servicer.service.full_name, handlers)
 
-    def _handler(self, servicer: Servicer, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
-        function = getattr(servicer, method.name)
-        request_class = message_factory.GetMessageClass(method.input_type)
-        raw, brief = method.name in servicer.raw_methods, not method.server_streaming
-
-        async def handle(request: Any, context: Context) -> bytes | None:
-            origin = await self._origin(context)
-            self.calls_in_flight += brief
+    def end_revoked_streams(self) -> None:
+        for revocation, (context, metadata, name) in self._streams.items():
             try:
-                if method.client_streaming:
-                    reply = await function(Stream(origin, context, request_class))
-                else:
-                    reply = await function(request if raw else decode(request_class, request), origin)
-                return reply.SerializeToString() if brief else None
-            except HalError as error:
-                log.debug("%s failed: %r", method.full_name, str(error))
-                failure = status.to_grpc(error)
-            except MemoryError:
-                failure = status.to_grpc(HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, "out of memory"))
+                valid = self._access.identify(context, metadata) == name
+            except UnauthenticatedError:
+                valid = False
+            if not (valid or revocation.expired()):
+                revocation.reschedule(0)
+
+    def _handler(self, servicer: Servicer, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
+        function, public = getattr(servicer, method.name), servicer.public
+        raw = method.name in servicer.raw_methods
+        request_class = None if raw else message_factory.GetMessageClass(method.input_type)
+        one_request, one_reply = not method.client_streaming, not method.server_streaming
+        brief, most_calls = one_reply and not public, self._device.settings.max_calls
+        overdraft = 0 if one_request else 2 * self._device.settings.max_message_mb * MB
+        verbose = log.isEnabledFor(logging.DEBUG)
+
+        async def answer(stream: Stream, metadata: dict[str, Any], traffic: _Traffic) -> Any:
+            if not one_request:
+                return await self._until_revoked(function, stream, metadata)
+            async with traffic.arriving:
+                if (request := await stream.read()) is None:
+                    raise invalid("the call has no request")
+            return await function(request, stream.origin if one_reply else stream)
+
+        async def handle(_: object, context: Context) -> bytes | None:
+            started, caller = time.monotonic(), self._anyone
+            metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+            try:
+                if not public:
+                    caller = self._device.caller(self._access.identify(context, metadata))
+                if (traffic := self._traffic[caller]).calls >= most_calls:
+                    message = f"the caller has {most_calls} calls open, the limit (--max-calls)"
+                    raise HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
+                remaining = context.time_remaining()
+                deadline = math.inf if remaining is None else started + remaining
+                origin = Origin(caller, metadata.get(SESSION_KEY, ""), deadline)
+                traffic.calls += 1
+                self.calls_in_flight += brief
+                try:
+                    reply = await answer(Stream(origin, context, request_class, overdraft), metadata, traffic)
+                finally:
+                    traffic.calls -= 1
+                    self.calls_in_flight -= brief
+                if verbose:
+                    log.debug("served", extra=_describe(method, metadata, caller, started))
+                return _serialize(reply, caller) if one_reply else None
             except grpc.aio.BaseError:
                 raise  # the peer left
             except Exception as error:
-                log.exception("%s failed", method.full_name)
-                failure = status.to_grpc(
-                    HalError(ErrorStatus.GENERAL_FAILURE, f"a bug in the server: {error!r}")
-                )
-            finally:
-                self.calls_in_flight -= brief
+                failure = self._failure(error, method, _describe(method, metadata, caller, started))
             return await context.abort(*failure)
 
-        if not method.client_streaming:
-            return grpc.unary_unary_rpc_method_handler(handle)
-        if brief:
+        # To gRPC every request is a stream, so that nothing is received from a caller before it is admitted.
+        if one_reply:
             return grpc.stream_unary_rpc_method_handler(handle)
         return grpc.stream_stream_rpc_method_handler(handle)
 
-    async def _origin(self, context: Context) -> Origin:
-        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-        caller = self._device.caller(await self._authenticate(context, metadata))
-        remaining = context.time_remaining()
-        deadline = math.inf if remaining is None else time.monotonic() + remaining
-        return Origin(caller, metadata.get(SESSION_KEY, ""), deadline)
+    async def _until_revoked(
+        self, function: Callable[[Stream], Awaitable[Any]], stream: Stream, metadata: dict[str, Any]
+    ) -> Any:
+        revocation = asyncio.timeout(None)
+        try:
+            async with revocation:
+                self._streams[revocation] = stream._context, metadata, stream.origin.caller.name
+                return await function(stream)
+        except TimeoutError:
+            raise UnauthenticatedError("the token has been revoked") from None
+        finally:
+            del self._streams[revocation]
+
+    def _failure(
+        self, error: Exception, method: MethodDescriptor, extra: dict[str, dict[str, Any]]
+    ) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str | bytes], ...]]:
+        """Logs and counts it, and gives what to abort the call with."""
+        request_id, bug = extra["fields"]["request_id"], None
+        if isinstance(error, MemoryError):
+            error = HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, "out of memory")
+        elif not isinstance(error, HalError):
+            bug, error = error, HalError(ErrorStatus.GENERAL_FAILURE, f"a bug in the server: {error!r}")
+        code, summary, trailers = status.to_grpc(error)
+        if isinstance(error, UnauthenticatedError):
+            code, trailers = grpc.StatusCode.UNAUTHENTICATED, ()
+        extra["fields"]["code"] = code.name
+        level = logging.ERROR if bug else logging.DEBUG if code in _ROUTINE else logging.INFO
+        log.log(level, "%s", summary, exc_info=bug, extra=extra)
+        self.failures[method.full_name, code.name] += 1
+        return code, summary, (*trailers, (REQUEST_ID_KEY, request_id))
 
 
-def decode(kind: type[Message], data: bytes) -> Any:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise invalid(f"the request is not a serialized {kind.DESCRIPTOR.name}") from None
+def _serialize(reply: Message, caller: Caller) -> bytes:
+    data = reply.SerializeToString()
+    if len(data) > SMALL_BYTES and (task := asyncio.current_task()):
+        lease = caller.account.reserve(len(data), "the reply")
+        task.add_done_callback(lambda _: lease)  # the call's task ends once gRPC has sent it
+    return data
+
+
+def _describe(
+    method: MethodDescriptor, metadata: dict[str, Any], caller: Caller, started: float
+) -> dict[str, dict[str, Any]]:
+    given = metadata.get(REQUEST_ID_KEY, "")[:64]
+    fields = {
+        "request_id": given if given and given.isascii() and given.isprintable() else secrets.token_hex(8),
+        "method": method.full_name,
+        "caller": caller.name,
+        "ms": round((time.monotonic() - started) * 1e3, 2),
+    }
+    return {"fields": fields}
