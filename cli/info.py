@@ -1,0 +1,68 @@
+"""`nnhal info`."""
+
+import collections
+
+import click
+
+from nnhal.cli.main import printable
+from nnhal.cli.models import prepare
+from nnhal.cli.options import ServerOptions, server_options
+from nnhal.client import Blocking, Device, PreparedModel
+from nnhal.hal import Partition, TensorInfo
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--signature", help="Which of a .tflite file's signatures to show.")
+@server_options
+def info(server: ServerOptions, model: str | None, signature: str | None) -> None:
+    """Describe a device, or MODEL as a device compiles it."""
+    with server.open() as device:
+        rows = _of_model(prepare(device, model, signature)) if model else _of_device(device)
+    for heading, lines in rows.items():
+        for number, line in enumerate(lines):
+            click.echo(f"{'' if number else heading:12}{printable(line)}")
+
+
+def _of_device(device: Device[Blocking]) -> dict[str, list[str]]:
+    on_disk = device.get_number_of_cache_files_needed().num_model_cache
+    return {
+        "version": [device.get_version_string()],
+        "type": [device.get_type().name],
+        "cache": ["on disk" if on_disk else "in memory"],
+        "extensions": [extension.name for extension in device.get_supported_extensions()],
+        "models": device.list_models(),
+    }
+
+
+def _of_model(model: PreparedModel[Blocking]) -> dict[str, list[str]]:
+    return {
+        "inputs": [_tensor(each) for each in model.inputs],
+        "outputs": [_tensor(each) for each in model.outputs],
+        "signatures": [
+            f"{each.key}({', '.join(each.input_names)}) -> {', '.join(each.output_names)}"
+            for each in model.signatures
+        ],
+        "stateful": [
+            "yes: a stateful burst carries its state between executions" if model.stateful else "no"
+        ],
+        "engines": [_partition(each) for each in model.partitions],
+    }
+
+
+def _tensor(info: TensorInfo) -> str:
+    line = f"{info.name}: {info}"
+    if (quantization := info.quantization) and quantization.axis is not None:
+        return f"{line}, quantized along axis {quantization.axis}"
+    return (
+        f"{line}, scale {quantization.scale:.6g}, zero point {quantization.zero_point}"
+        if quantization
+        else line
+    )
+
+
+def _partition(partition: Partition) -> str:
+    counts = collections.Counter(partition.operators)
+    operators = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in counts.items())
+    place = f" (subgraph {partition.subgraph})" if partition.subgraph else ""
+    return f"{partition.engine}{place}: {operators}" + (f" [{partition.note}]" if partition.note else "")
