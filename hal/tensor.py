@@ -133,7 +133,11 @@ class Quantization:
 
     def dequantize(self, stored: Array) -> Array:
         scale, zero_point = self._broadcast(stored.ndim)
-        return np.asarray((stored.astype(np.float32) - zero_point) * scale)
+        real = stored.astype(np.float32)
+        if self.zero_point:
+            real -= zero_point
+        real *= scale
+        return real
 
     def quantize(self, real: Array, dtype: npt.DTypeLike) -> Array:
         """Rounds halves away from zero and saturates. NaN becomes the zero point."""
@@ -141,8 +145,18 @@ class Quantization:
         limits = np.iinfo(np.dtype(dtype).str)
         with np.errstate(over="ignore"):
             steps = np.asarray(real / scale, np.float32 if limits.bits <= 16 else np.float64)
-        steps[np.isnan(steps)] = 0
-        return np.asarray((round_half_away(steps) + zero_point).clip(limits.min, limits.max), dtype)
+        if np.isnan(steps.min(initial=0)):
+            steps[np.isnan(steps)] = 0
+        if limits.bits > 8:
+            return np.asarray((round_half_away(steps) + zero_point).clip(limits.min, limits.max), dtype)
+        # The same in fewer, narrower passes: whole half steps, counted toward zero, round exactly in int16.
+        steps.clip(limits.min - zero_point, limits.max - zero_point, out=steps)
+        steps += steps
+        halves = steps.astype(np.int16)
+        halves += halves >> 15
+        halves += 2 * zero_point.astype(np.int16) + 1
+        halves >>= 1
+        return halves.astype(dtype)
 
     def _broadcast(self, rank: int) -> tuple[Array, Array]:
         shape = () if self.axis is None else (-1,) + (1,) * (rank - 1 - self.axis)

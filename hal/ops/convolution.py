@@ -58,24 +58,29 @@ def _slid_shape(x: Value, filter: Value, bias: Value, parameters: dict[str, Any]
     return (x.dims[0], rows.count, columns.count, *bias.dims)
 
 
-def _patches(x: Array, rows: Slide, columns: Slide) -> Iterator[tuple[slice, Array]]:
-    """Runs of output pixels, each with what lies under the filter there: [pixels, taps, channels]."""
+def _patches(x: Array, rows: Slide, columns: Slide) -> Iterator[Array]:
+    """What lies under the filter at each output pixel, a run at a time: [pixels, taps, channels]."""
     batch, height, width, channels = x.shape
     total, taps = batch * rows.count * columns.count, rows.taps * columns.taps
     if all(each.taps == each.stride == 1 and each.count == each.size for each in (rows, columns)):
-        yield slice(None), x.reshape(total, 1, channels)
+        yield x.reshape(total, 1, channels)
         return
-    # One row and one column of zeros stand for all the padding, however wide it is.
-    bordered = np.zeros((batch, height + 1, width + 1, channels), x.dtype)
-    bordered[:, :height, :width] = x
+    # A border of zeros one pixel wide stands for all the padding, however wide that is.
+    bordered = np.zeros((batch, height + 2, width + 2, channels), x.dtype)
+    bordered[:, 1:-1, 1:-1] = x
     pixels = bordered.reshape(-1, channels)
     step = max(1, _PATCH_ELEMENTS // (taps * channels))
-    for start in range(0, total, step):
-        run = np.arange(start, min(start + step, total))
-        image, row, column = np.unravel_index(run, (batch, rows.count, columns.count))
-        lines = (image[:, None] * (height + 1) + rows.cells(row)) * (width + 1)
-        cells = lines[:, :, None] + columns.cells(column)[:, None, :]
-        yield slice(start, start + step), pixels.take(cells.reshape(-1, taps), axis=0)
+    # Indexes are worked out for many runs at once, since that costs as much for few as for many.
+    for run in _runs(total, step * channels):
+        image, row, column = np.unravel_index(np.r_[run], (batch, rows.count, columns.count))
+        lines = (image * (height + 2) + rows.cells(row) + 1) * (width + 2) + 1
+        cells = (lines[:, None] + columns.cells(column)).reshape(taps, -1).T
+        for part in _runs(len(cells), step):
+            yield pixels.take(cells[part], axis=0)
+
+
+def _runs(total: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, total)) for start in range(0, total, step))
 
 
 def _convolve(
@@ -84,8 +89,9 @@ def _convolve(
     rows, columns = slides(x.shape[1:3], filter.shape[1:3], parameters)
     result = np.empty((len(x), rows.count, columns.count, len(bias)), np.float32)
     pixels = result.reshape(-1, len(bias))
-    for run, patches in _patches(x, rows, columns):
-        np.add(weigh(patches).reshape(-1, len(bias)), bias, out=pixels[run])
+    for patches in _patches(x, rows, columns):
+        np.add(weigh(patches).reshape(-1, len(bias)), bias, out=pixels[: len(patches)])
+        pixels = pixels[len(patches) :]
     return result
 
 

@@ -21,12 +21,12 @@ from typing import Any, TypeVar
 
 from nnhal.hal import serde
 from nnhal.hal.enums import OperationType
-from nnhal.hal.errors import invalid, require
+from nnhal.hal.errors import invalid
 from nnhal.hal.graph import Node, Value
 from nnhal.hal.model import Bytes
 from nnhal.hal.ops import wrappers
 from nnhal.hal.ops.context import Kernel, OpContext
-from nnhal.hal.ops.signature import Signature, is_attribute, match
+from nnhal.hal.ops.signature import QUANT8, Signature, is_attribute, match
 from nnhal.hal.tensor import Array, Quantization, Shape, TensorInfo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -54,6 +54,8 @@ class Operator:
     function: Callable[..., Any] | None = None
     # Whether `function` works on real numbers: float32 in and out, whatever the operands' types.
     real: bool = False
+    # Whether each output element depends only on that element of the one input.
+    pointwise: bool = False
     # Whether equal inputs give equal outputs, so that constants may be folded.
     pure: bool = True
 
@@ -77,7 +79,8 @@ class Operator:
         )
         if self.quantization and (expected := self.quantization(node)):
             actual = outputs[0].quantization
-            require(actual == expected, f"the output must have {expected}, got {actual}")
+            if actual != expected:
+                raise invalid(f"the output must have {expected}, got {actual}")
         if self.check:
             self.check(node)
         return node
@@ -85,7 +88,8 @@ class Operator:
     def infer(self, node: Node) -> list[Shape | None]:
         """The output shapes. Raises NotKnownYet if they, or the checks, must wait for an execution."""
         for parameter, value in zip(node.binding.inputs, node.inputs, strict=True):
-            require(parameter.omittable or not value.omitted, f"{parameter.name} may not be omitted")
+            if value.omitted and not parameter.omittable:
+                raise invalid(f"{parameter.name} may not be omitted")
             parameter.check_rank(value)
         wrappers.check_activation(node)
         nchw = wrappers.is_nchw(node, _rule_argument)
@@ -108,17 +112,25 @@ class Operator:
         """The numpy kernel for one operation, inside the wrappers that it needs."""
         function = self.function
         assert function, f"{self.name} has no numpy kernel"
-        scalars = [is_attribute(value) for value in node.inputs]
+        numbers = [x.data.item() if x.data is not None and is_attribute(x) else None for x in node.inputs]
+        settled = _pick(function, node, numbers.__getitem__)  # constant scalars, and defaults
+        fed = [
+            (name, position, isinstance(position, int) and is_attribute(node.inputs[position]))
+            for name, position in node.binding.positions.items()
+            if name in settled and (isinstance(position, slice) or numbers[position] is None)
+        ]
 
-        def call(inputs: Sequence[Array | None]) -> list[Array]:
-            def argument(position: int) -> Any:
-                array = inputs[position]
-                return array.item() if array is not None and scalars[position] else array
-
-            result = function(**_pick(function, node, argument))
+        def call(inputs: Sequence[Any]) -> list[Array]:
+            arguments = settled.copy()
+            for name, position, is_scalar in fed:
+                if (given := inputs[position]) is not None:
+                    arguments[name] = given.item() if is_scalar else given
+            result = function(**arguments)
             return result[: len(node.outputs)] if isinstance(result, list) else [result]
 
         compute = wrappers.wrap(node, call, real=self.real)
+        if self.pointwise and node.inputs[0].type in QUANT8 and node.outputs[0].type in QUANT8:
+            compute = wrappers.tabulated(node.inputs[0].dtype, compute)
 
         def kernel(context: OpContext) -> None:
             context.outputs = compute(context.inputs)
@@ -145,6 +157,7 @@ def operator(
     check: Callable[[Node], None] | None = None,
     quantization: Callable[[Node], Quantization | None] | None = None,
     real: bool = False,
+    pointwise: bool = False,
     pure: bool = True,
 ) -> Callable[[Function], Function]:
     """Defines a HAL operator whose kernel is the decorated function."""
@@ -160,6 +173,7 @@ def operator(
                 quantization=quantization,
                 function=function,
                 real=real,
+                pointwise=pointwise,
                 pure=pure,
             )
         )

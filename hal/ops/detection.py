@@ -256,7 +256,7 @@ def detection_postprocessing(
         return rows, labels[which]
 
     def by_best_class(boxes: Array, scores: Array) -> tuple[Array, Array]:
-        best = scores.max(axis=1)
+        best = scores[np.arange(len(scores)), scores.argmax(axis=1)]  # max is slower on short rows
         survivors = hard_survivors(boxes, best, np.flatnonzero(best > score_threshold), iou_threshold)
         _, rows, _ = best_of([survivors], max_detections)
         labels = np.argsort(-scores[rows], kind="stable")[:, :max_classes_per_detection]

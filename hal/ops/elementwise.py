@@ -63,7 +63,7 @@ _OUTPUT_QUANTIZATION: dict[Op, Callable[[Node], Quantization | None]] = {
 }
 for _kind, _signature, _function in _TABLE:
     _rule = _OUTPUT_QUANTIZATION.get(_kind)
-    operator(_kind, _signature, shape=same_shape, quantization=_rule, real=True)(_function)
+    operator(_kind, _signature, shape=same_shape, quantization=_rule, real=True, pointwise=True)(_function)
 
 
 @operator(
@@ -74,7 +74,11 @@ for _kind, _signature, _function in _TABLE:
 )
 def elu(x: Array, alpha: float) -> Array:
     """`alpha * (exp(x) - 1)` where `x` is negative."""
-    return np.asarray(np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)))
+    result: Array = x.clip(-np.inf, 0)
+    np.expm1(result, out=result)
+    result *= alpha
+    result += x.clip(0, np.inf)
+    return result
 
 
 _CASTABLE = (*FLOATS, I32, Q8)

@@ -16,12 +16,14 @@ ONE = 2**15 - 1  # the nearest that Q0 comes
 
 
 def saturate(x: Array, bits: int = 16) -> Array:
-    return np.asarray(np.minimum(np.maximum(x, -(1 << bits - 1)), (1 << bits - 1) - 1))
+    lowest = np.int64(-1 << bits - 1)
+    return np.asarray(x.clip(lowest, ~lowest))
 
 
 def shift_right(x: Array, bits: Array | int) -> Array:
     """Division by a power of two, with halves rounded away from zero."""
-    return np.asarray(np.sign(x) * ((abs(x) + (1 << bits >> 1)) >> bits))
+    half = 1 << bits >> 1
+    return np.asarray((x + half + (x >> 63) * (half > 0)) >> bits)
 
 
 def multiply(a: Array | int, b: Array | int) -> Array:
@@ -32,7 +34,9 @@ def multiply(a: Array | int, b: Array | int) -> Array:
 def rescale(x: Array, factor: float) -> Array:
     """Multiplies 32-bit numbers by a real one, as a 31-bit multiplier and a shift."""
     fraction, exponent = math.frexp(factor)
-    x = saturate(saturate(x, 32) << min(max(exponent, 0), 31), 32)
+    x = saturate(x, 32)
+    if exponent > 0:
+        x = saturate(x << min(exponent, 31), 32)
     return shift_right((x * round(fraction * 2**31) + 2**30) >> 31, min(max(-exponent, 0), 62))
 
 

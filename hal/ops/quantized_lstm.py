@@ -41,12 +41,13 @@ def _zero_point(value: Value) -> int:
 def _product(x: Array, x_zero_point: int, weights: Array, weights_zero_point: int = 0) -> Array:
     """The exact integer x @ weights.T. It goes through float32, for which numpy has BLAS."""
     x = np.subtract(x, x_zero_point, dtype=np.float32)
-    total = np.zeros((len(x), len(weights)))
+    total = np.zeros((len(x), len(weights)), np.int64)
     for start in range(0, x.shape[1], _EXACT_TERMS):
         terms = slice(start, start + _EXACT_TERMS)
-        total += x[:, terms] @ weights[:, terms].astype(np.float32).T
-    total -= weights_zero_point * x.sum(axis=1, keepdims=True, dtype=np.float64)
-    return total.astype(np.int64)
+        total += (x[:, terms] @ weights[:, terms].astype(np.float32).T).astype(np.int64)
+    if weights_zero_point:
+        total -= weights_zero_point * x.sum(axis=1, keepdims=True, dtype=np.float64).astype(np.int64)
+    return total
 
 
 def _require_quantization(name: str, value: Value, expected: Quantization | None) -> None:

@@ -1,6 +1,5 @@
 """Operators that summarise a tensor along axes."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,7 +13,7 @@ from nnhal.hal.ops.rules import at_least_1d, checked_axes, checked_axis, same_qu
 from nnhal.hal.ops.signature import BOOL8, FLOATS, I32, QUANT8, Signature
 from nnhal.hal.tensor import Array, Shape
 
-_Reduction = Callable[[Array, tuple[int, ...]], Array]
+_Reduction = Callable[[Array, int], Array]  # along one axis
 
 
 def _reduced(dims: tuple[int, ...], axes: set[int], keep_dims: int) -> tuple[int, ...]:
@@ -33,26 +32,26 @@ def _define(kind: Op, types: tuple[OperandType, ...], reduce: _Reduction, flag: 
     @operator(kind, signature, shape=_reduced_shape, quantization=same_quantization, real=True)
     def kernel(x: Array, axes: Array, keep_dims: int) -> Array:
         chosen = set((axes % x.ndim).tolist())
-        return np.reshape(reduce(x, tuple(chosen)), _reduced(x.shape, chosen, keep_dims))
+        shape = _reduced(x.shape, chosen, keep_dims)
+        # Outermost first: numpy then works on long rows, and a sum loses less to rounding.
+        for done, axis in enumerate(sorted(chosen)):
+            x = np.asarray(reduce(x, axis - done))
+        return x.reshape(shape)
 
 
-def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    return np.asarray(x.sum(axes) / math.prod(x.shape[axis] for axis in axes))
-
-
-def _product(x: Array, axes: tuple[int, ...]) -> Array:
-    product: Array = x.prod(axes)
+def _product(x: Array, axis: int) -> Array:
+    product: Array = x.prod(axis)
     # A zero wins even over factors that have already overflowed.
-    return np.where(x.all(axes), product, 0) if np.isnan(product).any() else product
+    return np.where(x.all(axis), product, 0) if np.isnan(product).any() else product
 
 
-_define(Op.MEAN, (*FLOATS, *QUANT8), _mean, flag="int = 0")
-_define(Op.REDUCE_SUM, FLOATS, lambda x, axes: x.sum(axes))
+_define(Op.MEAN, (*FLOATS, *QUANT8), lambda x, axis: x.sum(axis) / x.shape[axis], flag="int = 0")
+_define(Op.REDUCE_SUM, FLOATS, lambda x, axis: x.sum(axis))
 _define(Op.REDUCE_PROD, FLOATS, _product)
-_define(Op.REDUCE_MAX, (*FLOATS, *QUANT8), lambda x, axes: x.max(axes, initial=-np.inf))
-_define(Op.REDUCE_MIN, (*FLOATS, *QUANT8), lambda x, axes: x.min(axes, initial=np.inf))
-_define(Op.REDUCE_ALL, (BOOL8,), lambda x, axes: np.asarray(x.all(axes)))
-_define(Op.REDUCE_ANY, (BOOL8,), lambda x, axes: np.asarray(x.any(axes)))
+_define(Op.REDUCE_MAX, (*FLOATS, *QUANT8), lambda x, axis: x.max(axis, initial=-np.inf))
+_define(Op.REDUCE_MIN, (*FLOATS, *QUANT8), lambda x, axis: x.min(axis, initial=np.inf))
+_define(Op.REDUCE_ALL, (BOOL8,), lambda x, axis: np.asarray(x.all(axis)))
+_define(Op.REDUCE_ANY, (BOOL8,), lambda x, axis: np.asarray(x.any(axis)))
 
 _ORDERED = (*FLOATS, *QUANT8, I32)
 _ARG = Signature("x: T, axis: int = -1 -> TENSOR_INT32", T=_ORDERED)

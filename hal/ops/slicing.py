@@ -213,9 +213,11 @@ def hashtable_lookup(lookups: Array, keys: Array, values: Array, node: Node) -> 
     """Rows of `values` by their ascending `keys`. A miss gives zero bytes, and 0 in `hits`."""
     if node["keys"].data is None:
         _require_ascending(keys)
-    rows = keys.searchsorted(lookups)
-    hits = rows < len(keys)
-    hits[hits] = keys[rows[hits]] == lookups[hits]
-    found = np.zeros((len(lookups), *values.shape[1:]), values.dtype)
-    found[hits] = values[rows[hits]]
+    if not keys.size:
+        return [np.zeros((len(lookups), *values.shape[1:])), np.zeros(len(lookups))]
+    # Searching in ascending order is several times faster, even after paying for the sort.
+    order, rows = lookups.argsort(), np.empty(len(lookups), np.intp)
+    rows[order] = keys[:-1].searchsorted(lookups[order])
+    found, hits = values.take(rows, 0), keys[rows] == lookups
+    found[np.flatnonzero(~hits)] = 0
     return [found, hits]

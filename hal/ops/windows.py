@@ -48,9 +48,9 @@ class Slide:
         return (self.before + self.size + self.after - self.span) // self.stride + 1
 
     def cells(self, stops: Array) -> Array:
-        """The cell under each tap at each of `stops`, with `size` standing for all padding."""
-        cells = (stops * self.stride - self.before)[:, None] + np.arange(self.taps) * self.dilation
-        return np.where((cells < 0) | (cells > self.size), self.size, cells)
+        """[taps, stops]: the cell under each tap, where -1 and `size` stand for all padding."""
+        offsets = np.arange(self.taps) * self.dilation - self.before
+        return np.asarray((offsets[:, None] + stops * self.stride).clip(-1, self.size))
 
     def bounds(self) -> tuple[Array, Array]:
         """The first and last cell that the window covers at each stop."""

@@ -14,7 +14,7 @@ from nnhal.hal.enums import FusedActivationFunc
 from nnhal.hal.errors import require
 from nnhal.hal.graph import Node, Value
 from nnhal.hal.ops.signature import I32
-from nnhal.hal.tensor import Array, Shape
+from nnhal.hal.tensor import Array, DType, Shape
 
 Compute: TypeAlias = Callable[[Sequence[Array | None]], list[Array]]
 
@@ -24,15 +24,29 @@ ACTIVATION_RANGES: dict[int, tuple[float, float]] = {
     FusedActivationFunc.RELU1: (-1, 1),
     FusedActivationFunc.RELU6: (0, 6),
 }
+_FLOAT16 = np.dtype(np.float16)
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def wrap(node: Node, compute: Compute, *, real: bool) -> Compute:
-    if "fused" in node.binding.positions:
+    if _may_be_set(node, "fused"):
         compute = _with_activation(node, compute)
-    if "nchw" in node.binding.positions:
+    if _may_be_set(node, "nchw"):
         compute = _with_layout(node, compute)
     return _with_reals(node, compute) if real else _with_dtypes(node, compute)
+
+
+def tabulated(dtype: DType, compute: Compute) -> Compute:
+    """A pointwise function of 8-bit numbers, worked out once for all 256."""
+    with np.errstate(all="ignore"):
+        [table] = compute([np.arange(256, dtype=np.uint8).view(dtype)])
+
+    def look_up(inputs: Sequence[Array | None]) -> list[Array]:
+        x = np.ascontiguousarray(inputs[0])
+        # `take` would first widen every index to 64 bits.
+        return [np.ndarray(x.shape, table.dtype, bytearray(x.data).translate(table.data))]
+
+    return look_up
 
 
 def check_activation(node: Node) -> None:
@@ -64,6 +78,10 @@ def shapes_as_nchw(node: Node, shapes: list[Shape | None]) -> list[Shape | None]
 
 def _permute(shape: Shape | None, axes: tuple[int, ...]) -> Shape | None:
     return None if shape is None else tuple(shape[axis] for axis in axes)
+
+
+def _may_be_set(node: Node, name: str) -> bool:
+    return name in node.binding.positions and (node[name].data is None or bool(node[name].data))
 
 
 def _flag(node: Node, name: str, inputs: Sequence[Array | None]) -> int:
@@ -107,6 +125,8 @@ def _with_dtypes(node: Node, compute: Compute) -> Compute:
 
 def _with_reals(node: Node, compute: Compute) -> Compute:
     """Dequantize, compute, requantize. Constants are converted once."""
+    if not any(value.quantization or value.dtype == _FLOAT16 for value in node.inputs + node.outputs):
+        return _with_dtypes(node, compute)
     constants = {
         position: _to_real(node, position, value.data)
         for position, value in enumerate(node.inputs)
@@ -136,7 +156,7 @@ def _to_real(node: Node, position: int, array: Array | None) -> Array | None:
         return np.asarray(array * np.multiply(data.scale, weights.scale), np.float32)
     if value.quantization:
         return value.quantization.dequantize(array)
-    return array.astype(np.float32) if array.dtype == np.float16 else array
+    return array.astype(np.float32) if array.dtype == _FLOAT16 else array
 
 
 def _from_real(value: Value, array: Array) -> Array:
