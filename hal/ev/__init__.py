@@ -12,6 +12,7 @@ from nnhal.hal.ev.abi import (
     EvTensorDesc,
     EvTiledFlags,
 )
+from nnhal.hal.ev.frontend import FrameMapping, Preprocess
 from nnhal.hal.ev.payload import (
     CvuGraphFamily,
     CvuRounding,
@@ -36,4 +37,6 @@ __all__ = [
     "EvRunTarget",
     "EvTensorDesc",
     "EvTiledFlags",
+    "FrameMapping",
+    "Preprocess",
 ]

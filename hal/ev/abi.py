@@ -192,7 +192,7 @@ class EvCommand:
 
 
 def label_axes(rank: int, layout: str = "") -> tuple[EvAxis, ...]:
-    """The axes that a layout name such as "HWC" or "CHW" stands for. Without one they end in N, D, H, W, C."""
+    """The axes that a name such as "HWC" or "CHW" stands for. Without one they end in N, D, H, W, C."""
     if not layout:
         return ((EvAxis.UNKNOWN,) * rank + (EvAxis.N, EvAxis.D, EvAxis.H, EvAxis.W, EvAxis.C))[-rank:][:rank]
     names = layout.upper()

@@ -1,4 +1,4 @@
-"""The preproc stage: a camera frame is converted, scaled, placed on a canvas, normalized and perhaps tiled."""
+"""The preproc stage: a frame is converted, scaled, placed on a canvas, normalized and perhaps tiled."""
 
 import math
 from collections.abc import Sequence
@@ -148,6 +148,9 @@ class PreprocStage(Stage):
             strides_bytes=[strides.get(axis, size) for axis in self.layout.desc.axis_semantics],
         )
         self.blocks = plan(checked(canvas), replace(self.layout, batch=1))
+        self.is_plain_hwc = not self.layout.has_gaps and all(
+            block.source == block.target for block in self.blocks
+        )
 
         tiled = self.layout.is_tiled
         dense = Output(

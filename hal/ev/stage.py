@@ -85,11 +85,11 @@ class Stage(ABC):
         resolution = resolve_run_target(self.family, payload, options, is_abi_operation=self.is_abi_operation)
         require(
             parse_run_target(payload.run_target) in (0, resolution.run_target),
-            f"run_target is {payload.run_target!r}, but the stage resolves to {resolution}",
+            f"run_target is {payload.run_target!r}, but it resolves to {resolution}",
         )
         require(
             payload.resolved_exec_backend.upper() in ("", resolution.backend),
-            f"resolved_exec_backend is {payload.resolved_exec_backend!r}, but the stage resolves to {resolution}",
+            f"resolved_exec_backend is {payload.resolved_exec_backend!r}, but it resolves to {resolution}",
         )
         return resolution
 
@@ -140,7 +140,7 @@ class Stage(ABC):
 
 
 def _entries(field: str, count: int, runtime: Sequence[Output]) -> list[int]:
-    """The outputs that a routing array speaks of: all, those published, or (with one entry) all as one buffer."""
+    """The outputs that a routing array speaks of: all, or those published, which one entry may cover."""
     published = [index for index, output in enumerate(runtime) if output.published]
     require(
         count in (1, len(published), len(runtime)), f"{field} must have {len(runtime)} entries, got {count}"

@@ -91,9 +91,8 @@ class TensorStage(Stage):
         # Several descriptors may share one operand.
         self.operands = [index % len(dtypes) for index in range(count)]
         self.dtypes = dtypes
-        self.descs = list(
-            itertools.zip_longest(payload.input_tensors or [None] * count, payload.output_tensors)
-        )
+        absent: list[EvTensorDesc | None] = [None] * count
+        self.descs = list(zip(payload.input_tensors or absent, payload.output_tensors or absent, strict=True))
         self.conversions = [self._conversion(index) for index in range(count)]
         self.logical = [self._output(index) for index in range(count)]
         self.route(self.logical)
@@ -122,7 +121,7 @@ class TensorStage(Stage):
         return f"{side}_tensors[{index}]" if self.descs[index][side == "output"] else f"{side} {index}"
 
     def _descriptors(self, index: int, shape: tuple[int, ...]) -> tuple[EvTensorDesc, EvTensorDesc]:
-        """The payload's two descriptors. What it leaves out follows from the other one, or from the operand."""
+        """The payload's two descriptors. A missing one follows from the other, or from the operand."""
         source, target = self.descs[index]
         given = [desc for desc in (source, target) if desc]
         if given:
@@ -212,7 +211,7 @@ class TensorStage(Stage):
 
 
 class CommandStage(TensorStage):
-    """A packed command, whose inputs and outputs all lie in one buffer. The result is that buffer afterwards."""
+    """A packed command, whose tensors all lie in one buffer. The result is that buffer afterwards."""
 
     is_abi_operation = True
 

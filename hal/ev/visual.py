@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from nnhal.hal.errors import concerning, require
 from nnhal.hal.ev.abi import EvTensorDesc
@@ -57,13 +58,14 @@ class VisualStage(Stage):
             f"input_tensors must describe {len(dtypes)} tensors",
         )
         in_range("batch_size", self.batch, 1, 64)
-        for field in set(family.fields.split()).intersection(_SETTINGS):
-            least, most, default = _SETTINGS[field]
-            value = getattr(payload, field)
-            payload = replace(
-                payload, **{field: in_range(field, default if value == -1 else value, least, most)}
-            )  # type: ignore[arg-type]
-        self.payload = payload
+        settings: dict[str, Any] = {
+            field: in_range(
+                field, default if (value := getattr(payload, field)) == -1 else value, least, most
+            )
+            for field, (least, most, default) in _SETTINGS.items()
+            if field in family.fields.split()
+        }
+        self.payload = payload = replace(payload, **settings)
 
         features = (Output("output_features", "int32"), (1 + 3 * payload.max_features,))
         runtime: list[tuple[Output, tuple[int, ...]]] = {

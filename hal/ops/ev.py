@@ -16,8 +16,6 @@ from nnhal.hal.ops.definition import Operator, register
 from nnhal.hal.ops.signature import Signature
 from nnhal.hal.tensor import Shape, TensorInfo, dtype_named
 
-EXTENSIONS = ("nnhal.ev", "nnhal.cvu", "nnhal.image")
-
 _OWN_STAGES = {CvuGraphFamily.PREPROC: PreprocStage, CvuGraphFamily.VISUAL_FRONTEND: VisualStage}
 _EV = {f"ev.{op.name.lower()}": op for op in EvOpType if op != EvOpType.INVALID}
 _CVU = {f"cvu.{name}": family for name, family in FAMILIES.items() if family.kind in _OWN_STAGES}
@@ -82,7 +80,7 @@ def _check_decode(node: Node) -> None:
         require(value.dtype == "uint8", f"{side} must be uint8, got {value.info}")
 
 
-register(
+IMAGE_DECODE = register(
     Operator(
         name="image.decode",
         code=0,

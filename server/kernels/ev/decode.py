@@ -1,0 +1,28 @@
+"""The kernel of image.decode."""
+
+from collections.abc import Sequence
+
+import cv2
+
+from nnhal.hal.errors import invalid, require
+from nnhal.hal.ev.image import image_size
+from nnhal.hal.ops.context import OpContext
+from nnhal.hal.tensor import Array
+
+
+class Decode:
+    def __init__(self) -> None:
+        import PIL.JpegImagePlugin
+        import PIL.PngImagePlugin  # noqa: F401 (so that the first execution does not wait for them)
+
+    def plan(self, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+        require(len(shapes[0]) == 1, f"encoded must be a vector of bytes, got rank {len(shapes[0])}")
+        return []
+
+    def __call__(self, context: OpContext) -> None:
+        encoded = context.tensor(0)
+        width, height = image_size(encoded.data)
+        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
+        if image is None or image.shape != (height, width, 3):
+            raise invalid(f"the {width}x{height} image is truncated or corrupt")
+        context.outputs = [image]

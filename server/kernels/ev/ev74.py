@@ -1,0 +1,238 @@
+"""The EV74 run target: a layout plan followed by compiled code, 16 channels at a time.
+
+numba writes the loops. What they do to 16 channels is spelt out as LLVM vector instructions, because no
+compiler vectorises byte planes or runs of three channels by itself.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nnhal.hal.ev.layout import LANES, Block
+from nnhal.hal.ev.tensor_stage import Conversion
+from nnhal.hal.tensor import Array, dtype_named
+from nnhal.server.kernels.ev.jit import kernel, reads, writes
+
+_COPIED_AS = {1: "int8", 2: "int16", 4: "int32"}
+
+
+def mover(conversion: Conversion) -> Callable[[Sequence[Block]], Callable[[Array, Array], None]]:
+    names = conversion.source, conversion.target
+    source_size, target_size = (dtype_named(name).itemsize for name in names)
+    walk = _walker(*([_COPIED_AS[source_size]] * 2 if names[0] == names[1] else names))
+    with np.errstate(over="ignore"):
+        scale = np.float32(conversion.scale if names[0] == "float32" else 1 / conversion.scale)
+    settings = float(scale), float(conversion.zero_point), conversion.rounding
+
+    def flatten(block: Block) -> tuple[Array, Array, int, int]:
+        sides = block.source, block.target
+        loops = [(1, 0, 0)] * 2 + list(
+            zip(block.counts, block.source.strides, block.target.strides, strict=True)
+        )
+        adjacent = all(
+            side.step == (size if side.plane == 1 else 1)
+            for side, size in zip(sides, (source_size, target_size), strict=True)
+        )
+        ends = [(side.offset, side.group, side.step, side.plane) for side in sides]
+        return (
+            np.array(loops[min(len(block.counts), 2) :]),
+            np.array(ends),
+            block.channels,
+            LANES if adjacent else 1,
+        )
+
+    def follow(blocks: Sequence[Block]) -> Callable[[Array, Array], None]:
+        arguments = [(*flatten(block), *settings) for block in blocks]
+
+        def move(source: Array, target: Array) -> None:
+            for each in arguments:
+                walk(source, target, *each)
+
+        return move
+
+    return follow
+
+
+@functools.cache
+def _walker(source_name: str, target_name: str) -> Any:
+    def walk(
+        source: Array,
+        target: Array,
+        loops: Array,
+        ends: Array,
+        channels: int,
+        width: int,
+        scale: float,
+        zero_point: float,
+        rounding: int,
+    ) -> None:
+        """`loops` has rows of count, source stride and target stride. `width` channels move together."""
+        from_group, from_step, from_plane = ends[0, 1], ends[0, 2], ends[0, 3]
+        to_group, to_step, to_plane = ends[1, 1], ends[1, 2], ends[1, 3]
+        rows, from_row, to_row = loops[-2, 0], loops[-2, 1], loops[-2, 2]
+        runs, from_run, to_run = loops[-1, 0], loops[-1, 1], loops[-1, 2]
+        settings = from_plane, to_plane, scale, zero_point, rounding
+        groups = channels // LANES if width == LANES else 0
+        outer = 1
+        for axis in range(len(loops) - 2):
+            outer *= loops[axis, 0]
+        for number in range(outer):
+            origin = np.int64(source.ctypes.data) + ends[0, 0]
+            destination = np.int64(target.ctypes.data) + ends[1, 0]
+            for axis in range(len(loops) - 3, -1, -1):
+                number, index = divmod(number, loops[axis, 0])
+                origin += index * loops[axis, 1]
+                destination += index * loops[axis, 2]
+            for row in range(rows):
+                for run in range(runs):
+                    here = origin + row * from_row + run * from_run
+                    there = destination + row * to_row + run * to_run
+                    for _ in range(groups):
+                        _move(source_name, target_name, here, there, LANES, settings)
+                        here += from_group
+                        there += to_group
+                    # The last few channels together, or all of them singly if they are not adjacent.
+                    rest, c = channels - groups * LANES, 0
+                    while c < rest:
+                        near = here + (c >> 4) * from_group + (c & 15) * from_step
+                        far = there + (c >> 4) * to_group + (c & 15) * to_step
+                        _move(source_name, target_name, near, far, min(width, rest), settings)
+                        c += width
+
+    walk.__qualname__ = f"{source_name}_to_{target_name}"  # which names its symbol and its cache files
+    buffers = reads("uint8"), writes("uint8"), reads("int64", 2), reads("int64", 2)
+    return kernel(*buffers, types.int64, types.int64, types.float32, types.float64, types.int64)(walk)
+
+
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def _move(typing: Any, source: Any, target: Any, here: Any, there: Any, count: Any, settings: Any) -> Any:
+    """Loads up to 16 elements from one address, converts them, and stores them at another."""
+    names = source.literal_value, target.literal_value
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        here, there, count, settings = arguments[2:]
+        from_plane, to_plane, *numbers = cgutils.unpack_tuple(builder, settings)
+        lanes = _Lanes(builder, count)
+        bits = lanes.load(here, from_plane, dtype_named(names[0]).itemsize)
+        lanes.store(there, to_plane, lanes.convert(bits, *names, *numbers))
+
+    return types.void(source, target, types.int64, types.int64, types.int64, settings), emit
+
+
+def _vector(element: Any) -> Any:
+    return ir.VectorType(element, LANES)
+
+
+def _integers(bits: int) -> Any:
+    return _vector(ir.IntType(bits))
+
+
+_BYTES, _WORDS, _FLOATS, _DOUBLES = (
+    _integers(8),
+    _integers(32),
+    _vector(ir.FloatType()),
+    _vector(ir.DoubleType()),
+)
+
+
+class _Lanes:
+    """Emits instructions on 16 lanes, of which only the first `count` touch memory."""
+
+    def __init__(self, builder: Any, count: Any) -> None:
+        self.builder = builder
+        limit = self.splat(builder.trunc(count, ir.IntType(8)))
+        self.mask = builder.icmp_unsigned("<", _BYTES(list(range(LANES))), limit)
+
+    def splat(self, scalar: Any) -> Any:
+        vector = self.builder.insert_element(_vector(scalar.type)(None), scalar, ir.IntType(32)(0))
+        return self.builder.shuffle_vector(vector, vector, _WORDS(0))
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+
+    def load(self, address: Any, plane: Any, size: int) -> Any:
+        b, kind = self.builder, _integers(8 * size)
+        result = cgutils.alloca_once(b, kind)
+        with b.if_else(b.icmp_signed("==", plane, plane.type(1))) as (whole, in_planes):
+            with whole:
+                b.store(self._load(address, kind), result)
+            with in_planes:
+                bits = kind(0)
+                for byte in range(size):
+                    part = self._load(b.add(address, b.mul(plane, plane.type(byte))), _BYTES)
+                    bits = b.or_(bits, b.shl(b.zext(part, kind), kind(8 * byte)))
+                b.store(bits, result)
+        return b.load(result)
+
+    def store(self, address: Any, plane: Any, bits: Any) -> None:
+        b = self.builder
+        with b.if_else(b.icmp_signed("==", plane, plane.type(1))) as (whole, in_planes):
+            with whole:
+                self._store(address, bits)
+            with in_planes:
+                for byte in range(bits.type.element.width // 8):
+                    part = b.trunc(b.lshr(bits, bits.type(8 * byte)), _BYTES)
+                    self._store(b.add(address, b.mul(plane, plane.type(byte))), part)
+
+    def _load(self, address: Any, kind: Any) -> Any:
+        pointer = self.builder.inttoptr(address, kind.as_pointer())
+        name = f"llvm.masked.load.v16{kind.element}.p0"
+        return self.call(name, kind, pointer, ir.IntType(32)(1), self.mask, kind(0))
+
+    def _store(self, address: Any, bits: Any) -> None:
+        pointer = self.builder.inttoptr(address, bits.type.as_pointer())
+        name = f"llvm.masked.store.v16{bits.type.element}.p0"
+        self.call(name, ir.VoidType(), bits, pointer, ir.IntType(32)(1), self.mask)
+
+    def convert(self, bits: Any, source: str, target: str, scale: Any, zero_point: Any, rounding: Any) -> Any:
+        """From the bits of one type to those of another."""
+        b = self.builder
+        if source == target:
+            return bits
+        if source == "bfloat16":
+            return b.shl(b.zext(bits, _WORDS), _WORDS(16))
+        if target == "bfloat16":
+            return self._to_bfloat16(bits)
+        # float32 holds every sum with a zero point exactly, unless the integers have 32 bits.
+        exact = _DOUBLES if "int32" in (source, target) else _FLOATS
+        offset = self.splat(b.fptrunc(zero_point, exact.element))
+        if source == "float32":
+            steps = self._round(b.fmul(b.bitcast(bits, _FLOATS), self.splat(scale)), rounding)
+            return self._saturate(b.fadd(b.fpext(steps, exact), offset), target)
+        steps = b.fsub((b.uitofp if source == "uint8" else b.sitofp)(bits, exact), offset)
+        real = b.fmul(b.fptrunc(steps, _FLOATS), self.splat(scale))
+        if target == "float16":
+            return b.bitcast(b.fptrunc(real, _vector(ir.HalfType())), _integers(16))
+        return b.bitcast(real, _WORDS)
+
+    def _to_bfloat16(self, bits: Any) -> Any:
+        """Rounds to nearest even. A NaN keeps only its sign."""
+        b, real = self.builder, self.builder.bitcast(bits, _FLOATS)
+        high = b.lshr(bits, _WORDS(16))
+        rounded = b.lshr(b.add(b.add(bits, _WORDS(0x7FFF)), b.and_(high, _WORDS(1))), _WORDS(16))
+        nan = b.or_(b.and_(high, _WORDS(0x8000)), _WORDS(0x7FC0))
+        return b.trunc(b.select(b.fcmp_unordered("uno", real, real), nan, rounded), _integers(16))
+
+    def _round(self, real: Any, rounding: Any) -> Any:
+        """NaN becomes 0."""
+        b = self.builder
+        real = b.select(b.fcmp_unordered("uno", real, real), _FLOATS(0.0), real)
+        result = real
+        for code, name in enumerate(("trunc", "rint", "ceil", "floor")):
+            chosen = b.icmp_signed("==", rounding, rounding.type(code))
+            result = b.select(chosen, self.call(f"llvm.{name}.v16f32", _FLOATS, real), result)
+        return result
+
+    def _saturate(self, steps: Any, target: str) -> Any:
+        b, limits = self.builder, np.iinfo(target)
+        for comparison, limit in ((">", limits.min), ("<", limits.max)):
+            bound = steps.type(float(limit))
+            steps = b.select(b.fcmp_ordered(comparison, steps, bound), steps, bound)
+        return b.trunc(b.fptosi(steps, _WORDS), _integers(limits.bits))
