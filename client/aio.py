@@ -7,6 +7,7 @@ from nnhal.client.asyncio_runtime import AsyncioRuntime
 from nnhal.client.device import CONNECT_TIMEOUT
 from nnhal.client.endpoint import Endpoint, Tls
 from nnhal.client.runtime import Asyncio, Awaited
+from nnhal.hal.ev import Preprocess
 
 __all__ = [
     "Asyncio",
@@ -17,6 +18,7 @@ __all__ = [
     "Fence",
     "Pending",
     "PreparedModel",
+    "Preprocess",
     "ServerMemory",
     "Tls",
     "connect",

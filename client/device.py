@@ -36,6 +36,7 @@ from nnhal.hal import (
     TensorInfo,
 )
 from nnhal.hal.errors import invalid
+from nnhal.hal.ev.frontend import FrameMapper, Preprocess, with_preprocess
 from nnhal.hal.importers import load_model
 from nnhal.hal.model import Bytes
 from nnhal.hal.model_file import digest, encode_model
@@ -85,6 +86,7 @@ class Device(Resource[F]):
         preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER,
         max_batch: int = 0,
         signature: str | None = None,
+        preprocess: Preprocess | None = None,
         cache_token: bytes | None = None,
         reference_kernels: bool = False,
         timeout: float | None = None,
@@ -92,18 +94,20 @@ class Device(Resource[F]):
     ) -> PreparedModel[F]:
         """Prepares a Model or a model file, uploading it only if the server has not cached it.
 
-        The cache token is the model's hash unless one is given; b"" asks for no caching.
+        The cache token is the model's hash unless one is given; b"" asks for no caching. With
+        `preprocess`, the model takes camera frames or encoded images in place of its image input.
         """
         deadline = deadline_in(timeout)
 
-        def encode() -> tuple[list[Bytes], bytes]:
+        def encode() -> tuple[list[Bytes], bytes, FrameMapper | None]:
             loaded = model if isinstance(model, Model) else load_model(model, signature=signature)
+            loaded, mapper = with_preprocess(loaded, preprocess) if preprocess else (loaded, None)
             pieces = _snapshot(loaded) if loaded is model else encode_model(loaded)
             # What server memory holds is no part of the hash.
             cacheable = not any(pool.handle for pool in loaded.pools)
-            return pieces, digest(pieces) if cache_token is None and cacheable else cache_token or b""
+            return pieces, digest(pieces) if cache_token is None and cacheable else cache_token or b"", mapper
 
-        pieces, token = await self._runtime.offload(encode)
+        pieces, token, mapper = await self._runtime.offload(encode)
         config = PrepareModelConfig(
             preference=preference,
             priority=priority,
@@ -111,7 +115,9 @@ class Device(Resource[F]):
             max_batch=max_batch,
             reference_kernels=reference_kernels,
         )
-        return await self._prepare(preparation.by_token_or_upload(pieces, config, progress), deadline)
+        prepared = await self._prepare(preparation.by_token_or_upload(pieces, config, progress), deadline)
+        prepared._frame_mapper = mapper
+        return prepared
 
     @operation
     async def open(

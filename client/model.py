@@ -17,7 +17,9 @@ from nnhal.client.runtime import F, Resource, hal_method, operation
 from nnhal.client.storage import Buffer
 from nnhal.client.tensors import arrays_of, to_array
 from nnhal.hal import ExecutionConfig, ExecutionResult, ModelSignature, Partition, Request, TensorInfo
-from nnhal.hal.model import TensorSpec
+from nnhal.hal.errors import invalid
+from nnhal.hal.ev.frontend import FrameMapper, FrameMapping
+from nnhal.hal.model import Bytes, TensorSpec
 from nnhal.hal.serde import from_proto
 from nnhal.hal.tensor import Array
 from nnhal.protos.v1 import prepared_model_pb2 as pb
@@ -38,11 +40,18 @@ class PreparedModel(Resource[F]):
         self.stateful = reply.stateful
         self.from_cache = from_cache  # True if preparing it uploaded nothing
         self._interface = Interface(self.inputs, self.outputs, self.signatures)
+        self._frame_mapper: FrameMapper | None = None
 
     @property
     def handle(self) -> str:
         """What the wire protocol calls this model, until the next reconnection."""
         return self._handle.latest.handle
+
+    def frame_mapping(self, frame: Array | Bytes) -> FrameMapping:
+        """Takes positions in the results for `frame` back to its own pixels."""
+        if self._frame_mapper is None:
+            raise invalid("the model was not prepared with preprocess=")
+        return self._frame_mapper(frame)
 
     @operation
     def run(
