@@ -24,7 +24,7 @@ from nnhal.hal.model import (
 )
 from nnhal.hal.model_file import MAX_POOLS
 from nnhal.hal.ops.control import IDENTITY
-from nnhal.hal.tensor import TENSOR_EXTENSION, Array
+from nnhal.hal.tensor import SCALAR_TYPES, TENSOR_EXTENSION, Array
 
 _SMALLEST_POOL = 16 * 1024
 _NOWHERE = DataLocation()
@@ -105,6 +105,7 @@ class _SubgraphWriter:
         self.model = model
         self.subgraph = Subgraph()
         self.indexes: dict[Value, int] = {}
+        self.scalars: dict[object, int] = {}
         self.nodes = list(graph.nodes)
         self.unclaimed = {value for node in graph.nodes for value in node.outputs}
 
@@ -140,6 +141,12 @@ class _SubgraphWriter:
         )
 
     def _index(self, value: Value) -> int:
+        if value.data is not None and value.type in SCALAR_TYPES:
+            # Most of a network's operands are a few strides and flags, over and over.
+            key = value.type, value.data.tobytes()
+            if key not in self.scalars:
+                self.scalars[key] = self._add(value)
+            return self.scalars[key]
         return self.indexes[value] if value in self.indexes else self._add(value)
 
     def _add(self, value: Value, lifetime: LifeTime | None = None, *, is_state: bool = False) -> int:

@@ -12,6 +12,7 @@ from nnhal.hal.enums import OperandType as Type
 from nnhal.hal.errors import HalError, invalid, require
 from nnhal.hal.graph import Graph, Value
 from nnhal.hal.model import DataLocation, Model, Operand, SymmPerChannelQuantParams, TensorSpec
+from nnhal.hal.ops.rules import MAX_RANK
 from nnhal.hal.tensor import (
     OPERAND_DTYPES,
     SCALAR_TYPES,
@@ -24,7 +25,6 @@ from nnhal.hal.tensor import (
     format_shape,
 )
 
-MAX_RANK = 32
 # The elements of an unknown extension's operand type.
 OPAQUE = np.dtype("V1")
 

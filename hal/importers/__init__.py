@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import numpy as np
+
 from nnhal.hal.errors import concerning, invalid
 from nnhal.hal.model import Model
 from nnhal.hal.model_file import decode_model
@@ -12,7 +14,7 @@ def load_model(path: str | os.PathLike[str], *, signature: str | None = None) ->
     """Reads a .tflite file, an .onnx file or a saved Model. `signature` picks one of a .tflite's."""
     path = Path(path)
     try:
-        data = path.read_bytes()
+        data = np.fromfile(path, np.uint8).data  # numpy asks for huge pages, which fill much faster
     except OSError as error:
         raise invalid(f"cannot read {path}: {error.strerror}") from error
     with concerning(path):

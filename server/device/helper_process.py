@@ -23,6 +23,7 @@ from nnhal.hal.model_file import decode_model
 from nnhal.server.kernels.contract import CompileOptions
 
 LENGTH = struct.Struct("<Q")
+_SMALLEST_BUFFER = 4096
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,9 @@ def main() -> None:
 
     gc.freeze()
     with socket.socket(fileno=int(sys.argv[1])) as channel:
+        gc.disable()  # Collecting while a large graph is being built takes a third of the time.
         while _answer_next(channel):
-            pass
+            gc.collect()
 
 
 def _exit_with_parent() -> None:
@@ -62,7 +64,14 @@ def _answer_next(channel: socket.socket) -> bool:
     image = memoryview(mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_READ))
     os.close(descriptors[0])
     buffers: list[pickle.PickleBuffer] = []
-    pickled = pickle.dumps(_perform(pickle.loads(message), image), 5, buffer_callback=buffers.append)
+
+    def goes_in_band(buffer: pickle.PickleBuffer) -> bool:
+        small = buffer.raw().nbytes < _SMALLEST_BUFFER
+        if not small:
+            buffers.append(buffer)
+        return small
+
+    pickled = pickle.dumps(_perform(pickle.loads(message), image), 5, buffer_callback=goes_in_band)
     views = [buffer.raw() for buffer in buffers]
     offsets = _offsets_in(image, views)
     header = pickle.dumps(Answer(pickled, [(len(v), at) for v, at in zip(views, offsets, strict=True)]))

@@ -39,7 +39,8 @@ class _Program:
 
     def instantiate(self, threads: int, reserve: Reserve) -> Instance:
         claim = reserve(self.instance_bytes)
-        instance = self.unit.instantiate(Host(threads, reserve, self.options))
+        instance = self.unit.instantiate(host := Host(threads, reserve, self.options))
+        host.instances.clear()  # They refer to the host, and a cycle would outlive the claim.
         hold(instance, claim)
         return instance
 

@@ -75,9 +75,7 @@ class OnnxSegment:
         if weights := list(self.weights.values()):
             sizes = [array.size for array in weights]
             options.add_external_initializers_from_files_in_memory(list(self.weights), weights, sizes)
-        # A session takes whichever arena was registered last, and only a registered one can have a limit.
-        memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": self.memory_limit}))
+        _register_arena(self.memory_limit)
         try:
             return ort.InferenceSession(
                 self.model,
@@ -88,6 +86,8 @@ class OnnxSegment:
             )
         except Exception as error:
             raise invalid(f"ONNX Runtime cannot load the model: {error}") from error
+        finally:
+            _register_arena(self.memory_limit)  # so that the first one goes when the session does
 
     def instantiate(self, threads: int) -> Instance:
         session = self.session(threads)
@@ -138,6 +138,12 @@ class OnnxSegment:
             if array.size:
                 ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
         return outputs
+
+
+def _register_arena(limit: int) -> None:
+    """A session takes whichever arena was registered last. Only a registered one can have a limit."""
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"max_mem": limit}))
 
 
 def _status(error: Exception) -> ErrorStatus:
