@@ -25,6 +25,11 @@ def find_named_models(settings: Settings) -> dict[str, Path]:
     return paths
 
 
+def version_of(name: str, path: Path) -> str:
+    """What a Triton repository's NAME/VERSION/ says, and otherwise 1."""
+    return path.parent.name if path.parent.name.isdecimal() and path.parent.parent.name == name else "1"
+
+
 async def publish_all(device: Device, paths: dict[str, Path]) -> None:
     for name, path in paths.items():
         with concerning(f"model {name!r}"):
