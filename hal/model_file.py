@@ -5,15 +5,20 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 
 from blake3 import blake3
+from google.protobuf.message import DecodeError
 
 from nnhal.hal import serde
-from nnhal.hal.errors import require
+from nnhal.hal.enums import ErrorStatus
+from nnhal.hal.errors import HalError, invalid, require
 from nnhal.hal.model import Bytes, Memory, Model
 from nnhal.hal.wire import WireField, field_header, split_fields
 from nnhal.protos.v1 import model_pb2
 
 MAX_POOLS = 65_536
+GRAPH_BYTES_PER_OPERATION = 320
+OPERANDS_PER_OPERATION = 5
 _MAX_FIELDS = 2 * MAX_POOLS
+_MAX_POOL_FIELDS = 8
 _MAIN = model_pb2.Model.MAIN_FIELD_NUMBER
 _OPERAND_VALUES = model_pb2.Model.OPERAND_VALUES_FIELD_NUMBER
 _POOLS = model_pb2.Model.POOLS_FIELD_NUMBER
@@ -56,6 +61,24 @@ def decode_model(data: Bytes) -> Model:
     return dataclasses.replace(model, operand_values=values, pools=pools)
 
 
+def check_graph_size(data: Bytes, max_operations: int) -> None:
+    """Refuses a graph that is too large before `decode_model` spends minutes and gigabytes on it."""
+    fields = [field for field in _fields_of(data) if field.number not in (_OPERAND_VALUES, _POOLS)]
+    nbytes = sum(len(field.whole) for field in fields)
+    if nbytes > (most := max(GRAPH_BYTES_PER_OPERATION * max_operations, 2**26)):
+        raise _too_large(f"{nbytes:,} bytes besides its constants", most)
+    try:
+        graph = model_pb2.Model.FromString(b"".join(field.whole for field in fields))
+    except DecodeError:  # which is also how protobuf reports running out of memory
+        raise invalid("the bytes are not a serialized Model, or one too large to parse") from None
+    subgraphs = [graph.main, *graph.referenced]
+    if (count := sum(len(each.operations) for each in subgraphs)) > max_operations:
+        raise _too_large(f"{count:,} operations", max_operations)
+    most = max(OPERANDS_PER_OPERATION * max_operations, 2**20)
+    if (count := sum(len(each.operands) for each in subgraphs)) > most:
+        raise _too_large(f"{count:,} operands", most)
+
+
 def inline_pools(data: Bytes, read: Callable[[str], Bytes]) -> list[Bytes] | None:
     """The model with the contents of server memory in place of its handles, or None if it has none."""
     pieces: list[Bytes] = []
@@ -77,6 +100,11 @@ def digest(pieces: Iterable[Bytes]) -> bytes:
     return hasher.digest()
 
 
+def _too_large(what: str, limit: int) -> HalError:
+    message = f"the model has {what}, and the limit is {limit:,} (--max-operations)"
+    return HalError(ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT, message)
+
+
 def _fields_of(message: Bytes) -> list[WireField]:
     fields = list(islice(split_fields(message), _MAX_FIELDS + 1))
     require(len(fields) <= _MAX_FIELDS, f"the model has over {_MAX_FIELDS} pools, subgraphs and extensions")
@@ -90,7 +118,8 @@ def _encode_pool(pool: Memory) -> list[Bytes]:
 
 
 def _decode_pool(message: memoryview) -> Memory:
-    fields = _fields_of(message)
+    fields = list(islice(split_fields(message), _MAX_POOL_FIELDS + 1))
+    require(len(fields) <= _MAX_POOL_FIELDS, "a pool of the model is not a serialized Memory")
     pool = serde.from_bytes(Memory, b"".join(field.whole for field in fields if field.number != _POOL_DATA))
     for field in fields:
         if field.number == _POOL_DATA and field.contents is not None:

@@ -56,12 +56,13 @@ class Server:
         self.device = Device(self.settings)
         self._draining = asyncio.Event()
         self._router = Router(self.device, self._access)
-        kinds: list[type[Servicer]] = [*SERVICERS, HealthServicer, ReflectionServicer]
-        names = [kind.service.full_name for kind in kinds]
-        self._health = HealthServicer(names)
+        kinds: list[type[Servicer]] = [*SERVICERS, KServeServicer, HealthServicer, ReflectionServicer]
+        services = [kind.service for kind in kinds]
+        self._health = HealthServicer([service.full_name for service in services])
+        self._kserve = KServeServicer(self.device, self._draining, lambda: self._health.ready)
         self._grpc = grpc.aio.server(options=_grpc_options(self.settings))
         servicers = [kind(self.device, self._draining) for kind in SERVICERS]
-        for servicer in (*servicers, self._health, ReflectionServicer(names)):
+        for servicer in (*servicers, self._kserve, self._health, ReflectionServicer(services)):
             self._router.add(self._grpc, servicer)
         self._probed: grpc.aio.Server | None = None
         self._reloading = asyncio.create_task(self._access.keep_current(self._router.end_revoked_streams))
@@ -78,9 +79,10 @@ class Server:
 
             with _listening_on(_on_loopback(settings.metrics_listen)) as (name, port):
                 serve_metrics(name.strip("[]"), port, self.device, self._router)
-        # Until then connections are not answered, so that no client finds a named model missing.
-        await publish_all(self.device, named)
         await self._grpc.start()
+        await publish_all(self.device, named)
+        self._kserve.versions = {name: version_of(name, path) for name, path in named.items()}
+        self.device.ready = True
         self._health.report(ready=True)
 
     def summary(self) -> dict[str, object]:

@@ -13,9 +13,13 @@ NNHAL = str(Path(sys.executable).parent / "nnhal")
 
 
 class Served:
-    """Keywords are flags. The server listens on a free loopback port, and keeps it through `restart`."""
+    """Keywords are flags. The server listens on a free loopback port, and keeps it through `restart`.
 
-    def __init__(self, **flags):
+    `popen` has further arguments for its process, such as `stderr` or `env`.
+    """
+
+    def __init__(self, popen=None, **flags):
+        self.popen = popen or {}
         self.flags = {"listen": "127.0.0.1:0", "cache_dir": "", "log_level": "warning", **flags}
         self.start()
 
@@ -25,7 +29,7 @@ class Served:
             flag = "--" + name.replace("_", "-")
             for each in value if isinstance(value, list) else [value]:
                 command.append(flag if each is True else f"{flag}={each}")
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **self.popen)
         line = self.process.stdout.readline()
         assert "listening on" in line, f"the server did not start: {line!r}"
         self.target = self.flags["listen"] = line.split()[-1]

@@ -54,6 +54,7 @@ class Device:
         self.store = ModelStore(settings, self.statistics)
         self.ledger = Ledger(settings.memory_mb * MB or int(host.memory_bytes() * _USABLE_MEMORY))
         self.ledger.evict = self.store.evict
+        self.ready = False  # set once the named models are loaded
         self.named_models: dict[str, LoadedModel] = {}
         self._operator = Caller("", Account(self.ledger, self.ledger.limit))
         self._callers: dict[str, Caller] = {}

@@ -3,26 +3,30 @@
 It is handed each model as a file descriptor and answers with a pickle, whose large buffers follow it raw.
 """
 
+import contextlib
 import gc
 import logging
 import mmap
 import os
 import pickle
+import resource
 import signal
 import socket
 import struct
 import sys
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nnhal.hal import ErrorStatus, HalError
-from nnhal.hal.model_file import decode_model
+from nnhal.hal.model_file import check_graph_size, decode_model
 from nnhal.server.kernels.contract import CompileOptions
 
 LENGTH = struct.Struct("<Q")
+_LEAST_MEMORY = 640 * 2**20  # room for every runtime
 _SMALLEST_BUFFER = 4096
 
 
@@ -85,6 +89,8 @@ def _perform(task: Task, image: memoryview) -> Any:
     from nnhal.server.kernels import compiler
 
     try:
+        _limit_memory(task.options.max_instance_bytes)
+        check_graph_size(image, task.options.max_operations)
         model = decode_model(image)
         if task.only_ask:
             return compiler.supported_operations(model, task.options)
@@ -98,6 +104,14 @@ def _perform(task: Task, image: memoryview) -> Any:
     except Exception as error:
         logging.getLogger("nnhal").exception("the compiler failed")
         return HalError(ErrorStatus.GENERAL_FAILURE, f"the compiler failed: {error!r}")
+
+
+def _limit_memory(nbytes: int) -> None:
+    """Allocations fail past the caller's quota, and if the machine runs out first, this process goes."""
+    with contextlib.suppress(OSError, ValueError):  # only Linux has both
+        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, (max(nbytes, _LEAST_MEMORY), hard))
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def _offsets_in(image: memoryview, views: list[memoryview]) -> list[int | None]:

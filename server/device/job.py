@@ -26,6 +26,7 @@ class Job(Run):
     lease: object = None
     timer: asyncio.TimerHandle | None = None
     cost = 0.0
+    admitted_output_bytes = 0
 
     def __init__(
         self,

@@ -5,6 +5,9 @@ from collections.abc import Callable
 
 from nnhal.hal import ErrorStatus, HalError
 
+# For a moment, a reply exists this many more times: as bytes, in a message, and serialized.
+REPLY_COPIES = 3
+
 
 class Ledger:
     def __init__(self, limit: int) -> None:

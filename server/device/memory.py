@@ -2,16 +2,20 @@
 
 import mmap
 import os
+import resource
 import tempfile
 import weakref
 from collections.abc import Iterable
 
 from blake3 import blake3
 
+from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.errors import require
 from nnhal.hal.model import Bytes
 from nnhal.server.device.ledger import Account
 from nnhal.server.device.registry import HalObject
+
+_SMALLEST_MAPPING = 4 * 2**20
 
 
 class ServerMemory(HalObject):
@@ -20,22 +24,22 @@ class ServerMemory(HalObject):
     def __init__(self, size: int, account: Account) -> None:
         require(size > 0, f"memory must have a positive size, got {size}")
         self._lease = account.reserve(size, "the memory")
-        # Unlike the heap, a mapping goes back to the system as soon as it is dropped.
-        self._bytes = mmap.mmap(-1, size)
+        # Unlike the heap, a mapping goes back to the system at once; but a process may have only so many.
+        self._bytes = memoryview(mmap.mmap(-1, size) if size >= _SMALLEST_MAPPING else bytearray(size))
 
     def __len__(self) -> int:
         return len(self._bytes)
 
     def read(self, offset: int, length: int) -> bytes:
         self._check_range(offset, length)
-        return self._bytes[offset : offset + length]
+        return bytes(self._bytes[offset : offset + length])
 
     def write(self, offset: int, data: Bytes) -> None:
         self._check_range(offset, len(data))
         self._bytes[offset : offset + len(data)] = data
 
     def view(self) -> memoryview:
-        return memoryview(self._bytes)
+        return self._bytes
 
     def _check_range(self, offset: int, length: int) -> None:
         require(
@@ -53,6 +57,9 @@ class ModelImage(HalObject):
         self.lease = account.reserve(size)
         self.descriptor = _anonymous_file()
         weakref.finalize(self, os.close, self.descriptor)
+        if self.descriptor > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4:  # connections need some
+            message = "the server holds as many models as its limit of open files allows: release some"
+            raise HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
         self._written = 0
         self._hasher = blake3()
 

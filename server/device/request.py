@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 Pool: TypeAlias = Bytes | int | ServerMemory | Buffer
 
 _NOWHERE = DataLocation()
+_POOL_BYTES = 64  # what even an empty one takes
 
 
 @dataclasses.dataclass(slots=True)
@@ -56,7 +57,9 @@ class BoundRequest:
         """Its inline pools, and the copies that it takes of server memory."""
         copied = [each.location for each in self._inputs if isinstance(self._pool_of(each), ServerMemory)]
         inline = sum(len(pool) for pool in self.pools if isinstance(pool, Bytes))
-        return inline + sum(location.length for location in copied if location)
+        return (
+            _POOL_BYTES * len(self.pools) + inline + sum(location.length for location in copied if location)
+        )
 
     def require_known_outputs(self) -> None:
         for output in self._outputs:

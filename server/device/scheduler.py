@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.server.device.caller import expired_on_arrival
 from nnhal.server.device.job import Job
+from nnhal.server.device.ledger import REPLY_COPIES
 from nnhal.server.device.timers import call_at
 from nnhal.server.device.workers import Outcomes, Workers
 
@@ -16,6 +17,7 @@ _INLINE_SECONDS = 500e-6
 # A job is refused if the queue would use up more of its time than this, since the reply has to travel too.
 _USABLE_SHARE = 0.85
 _JOB_BYTES = 1024
+_LARGE_OUTPUT_BYTES = 16 * 1024
 
 
 class Scheduler:
@@ -58,7 +60,7 @@ class Scheduler:
                 message = f"the caller has {caller.executions} executions waiting, the limit (--max-queued)"
                 self._finish(job, HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message))
             else:
-                job.lease = lease
+                job.lease, job.admitted_output_bytes = lease, job.form.output_bytes
                 caller.executions += 1
                 self.waiting += 1
                 self.set_deadline(job, job.deadline)
@@ -139,7 +141,7 @@ class Scheduler:
     def _report(self, outcomes: Outcomes) -> None:
         for job, error in outcomes:
             if not job.done:
-                self._finish(job, error)
+                self._finish(job, error or _claim_outputs(job))
 
     def _finish(self, job: Job, error: HalError | None) -> None:
         job.done = True
@@ -158,6 +160,20 @@ class Scheduler:
             statistics.run.add(job.finished - job.started)
             statistics.last_finished = job.finished
         job.on_done(job)
+
+
+def _claim_outputs(job: Job) -> HalError | None:
+    """Outputs of open shape were admitted on a guess, and large ones are copied on their way out."""
+    if (nbytes := sum([array.nbytes for array in job.outputs])) > _LARGE_OUTPUT_BYTES:
+        account = job.model.caller.account
+        try:
+            account.reserve(REPLY_COPIES * nbytes, "delivering the outputs")
+            if nbytes > job.admitted_output_bytes:
+                job.lease = job.lease, account.reserve(nbytes - job.admitted_output_bytes, "the outputs")
+        except HalError as error:
+            job.outputs = ()
+            return error.copy()
+    return None
 
 
 def _late(job: Job) -> HalError:

@@ -31,6 +31,7 @@ WINDOW_CALLS = 1024
 WINDOW_BYTES = 64 * 2**20
 MOST_CALLS_IN_FRAME = 4096
 _REPLY_FRAME_BYTES = 2**20
+_UNCOUNTED_BYTES = 128 * 1024
 
 
 class BurstServicer(Servicer):
@@ -185,6 +186,8 @@ class _Exchange:
 
     def _short_done(self, job: Job) -> None:
         self._running.remove(job)
+        if len(self._finished) * self._job_bytes > _UNCOUNTED_BYTES:
+            self._count_unsent(job)
         if job.error:
             self._reply(pb.BurstReply(id=job.tag, error=to_status(job.error)))
         else:
@@ -193,10 +196,19 @@ class _Exchange:
 
     def _call_done(self, request: BoundRequest, job: Job) -> None:
         self._running.remove(job)
+        if len(self._replies) * self._job_bytes > _UNCOUNTED_BYTES:
+            self._count_unsent(job)
         if isinstance(outcome := request.deliver(job), HalError):
             self._reply(pb.BurstReply(id=job.tag, error=to_status(outcome)))
         else:
             self._reply(pb.BurstReply(id=job.tag, result=to_proto(outcome)), job.lease)
+
+    def _count_unsent(self, job: Job) -> None:
+        """A job that ran at once was never admitted, yet its reply may wait long for a slow reader."""
+        try:
+            job.lease = job.lease or job.model.caller.account.reserve(self._job_bytes, "the unsent reply")
+        except HalError as error:
+            job.error = job.error or error.copy()
 
     def _reply(self, reply: pb.BurstReply, lease: object = None) -> None:
         self._replies.append((reply, lease))

@@ -21,7 +21,7 @@ from nnhal.protos import status
 from nnhal.server.access import Access, UnauthenticatedError
 from nnhal.server.device.caller import Caller, Origin
 from nnhal.server.device.device import Device
-from nnhal.server.device.ledger import Account
+from nnhal.server.device.ledger import Account, Lease
 from nnhal.server.rpc.decoding import SMALL_BYTES, parse, parsed_size
 from nnhal.server.settings import MB
 
@@ -33,6 +33,7 @@ SESSION_KEY = "nnhal-session"
 REQUEST_ID_KEY = "x-request-id"
 # gRPC tells a request's size only once it holds all of it, so few are received at a time.
 MOST_ARRIVING = 8
+_STREAM_BYTES = 64 * 1024  # what gRPC and its tasks take for one
 _ROUTINE = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNAVAILABLE)
 
 
@@ -71,10 +72,7 @@ class Stream:
         if not isinstance(data, bytes):
             return None
         if len(data) > SMALL_BYTES:
-            size = parsed_size(kind.DESCRIPTOR, data) if kind else len(data)
-            account = self.origin.caller.account
-            fits = size <= account.free + self._overdraft
-            self._lease = account.charge(size) if fits else account.reserve(size, "the request")
+            self._lease = self.claim(parsed_size(kind.DESCRIPTOR, data) if kind else len(data), "the request")
         return parse(kind, data) if kind else data
 
     async def write(self, message: Message) -> bool:
@@ -86,6 +84,11 @@ class Stream:
         except grpc.aio.BaseError:
             return False
         return True
+
+    def claim(self, nbytes: int, purpose: str) -> Lease:
+        account = self.origin.caller.account
+        fits = nbytes <= account.free + self._overdraft
+        return account.charge(nbytes) if fits else account.reserve(nbytes, purpose)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         while (message := await self.read()) is not None:
@@ -176,7 +179,7 @@ class Router:
     async def _until_revoked(
         self, function: Callable[[Stream], Awaitable[Any]], stream: Stream, metadata: dict[str, Any]
     ) -> Any:
-        revocation = asyncio.timeout(None)
+        revocation, _held = asyncio.timeout(None), stream.claim(_STREAM_BYTES, "the stream")
         try:
             async with revocation:
                 self._streams[revocation] = stream._context, metadata, stream.origin.caller.name

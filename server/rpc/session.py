@@ -31,6 +31,8 @@ class SessionServicer(Servicer):
     async def open(self, stream: Stream) -> None:
         if self.draining.is_set():
             raise HalError(ErrorStatus.DEVICE_UNAVAILABLE, "the server is shutting down")
+        if not self.device.ready:  # a client that reconnects must not find a named model missing
+            raise HalError(ErrorStatus.DEVICE_UNAVAILABLE, "the server is still loading its models")
         caller, settings = stream.origin.caller, self.device.settings
         origin = Origin(caller, self.registry.add(Session(), Origin(caller)))
         events: _Events = asyncio.Queue()

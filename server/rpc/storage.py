@@ -9,6 +9,7 @@ from nnhal.hal.serde import from_proto
 from nnhal.protos.v1 import buffer_pb2, memory_pb2
 from nnhal.server.device.buffer import Buffer
 from nnhal.server.device.caller import Origin
+from nnhal.server.device.ledger import REPLY_COPIES
 from nnhal.server.device.memory import ServerMemory
 from nnhal.server.rpc.routing import Servicer
 from nnhal.server.settings import MB
@@ -36,6 +37,7 @@ class BufferServicer(Servicer):
             if isinstance(target, ServerMemory):
                 target.write(0, array.tobytes())
                 return buffer_pb2.CopyToReply(dimensions=array.shape)
+        origin.caller.account.reserve(REPLY_COPIES * array.nbytes, "sending the buffer")
         return buffer_pb2.CopyToReply(data=array.tobytes(), dimensions=array.shape)
 
 
