@@ -27,7 +27,8 @@ if _version_not_supported:
 
 
 class IPreparedModelStub:
-    """Missing associated documentation comment in .proto file."""
+    """Every message that describes an execution, here and in IBurst, gives a field the same number.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -68,7 +69,8 @@ class IPreparedModelStub:
 
 
 class IPreparedModelServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Every message that describes an execution, here and in IBurst, gives a field the same number.
+    """
 
     def executeSynchronously(self, request, context):
         """Missing associated documentation comment in .proto file."""
@@ -149,7 +151,8 @@ def add_IPreparedModelServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class IPreparedModel:
-    """Missing associated documentation comment in .proto file."""
+    """Every message that describes an execution, here and in IBurst, gives a field the same number.
+    """
 
     @staticmethod
     def executeSynchronously(request,

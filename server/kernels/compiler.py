@@ -13,7 +13,7 @@ from nnhal.hal.ops.control import subgraphs
 from nnhal.hal.structs import Extension, ExtensionOperandTypeInformation, Partition
 from nnhal.hal.tensor import TENSOR_EXTENSION, TensorInfo
 from nnhal.hal.validation import resolve_all
-from nnhal.server.kernels.analysis import check_values, constant_bytes, is_open, peak_bytes, too_large
+from nnhal.server.kernels.analysis import check_values, constant_bytes, peak_bytes, too_large
 from nnhal.server.kernels.contract import CompileOptions, Instance, Program, Reserve
 from nnhal.server.kernels.control_flow import Callee, StatefulUnit
 from nnhal.server.kernels.placement import DEFERRED, EV, LITERT, ONNX_RUNTIME, Placement, place
@@ -32,7 +32,6 @@ class _Program:
     partitions: Sequence[Partition]
     stateful: bool
     steady: bool
-    steady_per_shape: bool
     threaded: bool
     nbytes: int
     instance_bytes: int
@@ -87,8 +86,7 @@ def compile_model(model: Model, options: CompileOptions) -> Program:
         signatures=model.interface.signatures,
         partitions=sorted(partitions, key=lambda partition: partition.subgraph),
         stateful=bool(initial),
-        steady=compiled.steady and not any(map(is_open, graph.inputs)),
-        steady_per_shape=compiled.steady,
+        steady=compiled.steady,
         threaded=any(each.engine in (LITERT, ONNX_RUNTIME, EV, DEFERRED) for each in partitions),
         nbytes=nbytes + sum(array.nbytes for array in initial),
         instance_bytes=instance_bytes,

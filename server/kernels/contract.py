@@ -55,7 +55,6 @@ class Program(Protocol):
     partitions: Sequence[Partition]
     stateful: bool
     steady: bool  # no loops, no ONNX: with the same input shapes, every execution takes about as long
-    steady_per_shape: bool  # the same among executions with equal input shapes, the first one aside
     threaded: bool  # whether an instance gains from more than one thread
     nbytes: int  # its own size; instances reserve theirs
 
