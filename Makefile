@@ -3,13 +3,19 @@ BIN := .venv/bin
 READY := .venv/.installed
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Innhal/protos=protos
 
-.PHONY: demo test lint format protos lock
+.PHONY: demo test conformance lint format protos lock
 
 demo: $(READY)  ## Start a server and classify handwritten digits through it
 	$(BIN)/nnhal demo
 
 test: $(READY)  ## Run the tests
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+conformance: CASES = $(or $(NNHAL_TEST_DATA),../shared)/conformance
+conformance: $(READY)  ## Run Android's vendor suite on both engines, and a tenth of it in every mode
+	$(BIN)/nnhal conformance $(CASES)
+	$(BIN)/nnhal conformance $(CASES) --reference-kernels
+	$(BIN)/nnhal conformance $(CASES) --modes all --sample 0.1 --seed 1
 
 lint: $(READY)  ## Check style and types
 	$(BIN)/ruff check .
@@ -23,6 +29,10 @@ format: $(READY)
 protos: $(READY)  ## Regenerate the Python code of protos/
 	$(PROTOC) --python_out=.typing --pyi_out=.typing --grpc_python_out=.typing protos/*/*.proto
 	perl -pi -e 's/_descriptor_pool.Default/_descriptor_pool.DescriptorPool/' protos/kserve/*_pb2.py
+
+.PHONY: operators
+operators: $(READY)  ## Regenerate docs/operators.md
+	$(BIN)/python -m docs.operator_reference > docs/operators.md
 
 lock:  ## Resolve pyproject.toml into requirements.lock
 	$(BIN)/uv pip compile -q pyproject.toml --group dev --universal --python-version 3.11 \

@@ -1,6 +1,8 @@
-"""The HAL's ways to run a request. Each yields the result of every run that it makes."""
+"""The HAL's ways to run a request."""
 
+import functools
 from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from typing import TypeAlias
 
 from nnhal.client import Blocking, Fence, PreparedModel
@@ -8,57 +10,60 @@ from nnhal.client.conformance.comparison import expect
 from nnhal.hal import ErrorStatus, ExecutionConfig, ExecutionResult, Request, Timing
 
 Results: TypeAlias = Generator[ExecutionResult, None, None]
-Executor: TypeAlias = Callable[[PreparedModel[Blocking], Request, ExecutionConfig], Results]
-
-# Timed runs go through the WithConfig methods and the others through the plain ones, to cover both.
+Way: TypeAlias = Callable[["Executor", Request, ExecutionConfig], Results]
 
 
-def synchronous(model: PreparedModel[Blocking], request: Request, config: ExecutionConfig) -> Results:
-    if config.measure_timing:
-        yield model.execute_synchronously_with_config(request, config)
-    else:
-        yield model.execute_synchronously(request, False, -1, config.loop_timeout_duration_ns)
+class Executor:
+    """Each way yields the result of every run. Timed runs use the WithConfig methods, others the plain."""
 
+    def __init__(self, model: PreparedModel[Blocking], owner: ExitStack) -> None:
+        self._model = model
+        self._burst = functools.cache(lambda: owner.enter_context(model.configure_execution_burst()))
 
-def burst(model: PreparedModel[Blocking], request: Request, config: ExecutionConfig) -> Results:
-    identifiers = [index if entry.pool else -1 for index, entry in enumerate(request.pools)]
-    with model.configure_execution_burst() as stream:
+    def synchronous(self, request: Request, config: ExecutionConfig) -> Results:
         if config.measure_timing:
-            yield stream.execute_synchronously_with_config(request, identifiers, config)
+            yield self._model.execute_synchronously_with_config(request, config)
         else:
-            yield stream.execute_synchronously(
-                request, identifiers, False, -1, config.loop_timeout_duration_ns
-            )
-        for identifier in identifiers:
-            if identifier >= 0:
-                stream.release_memory_resource(identifier)
+            yield self._model.execute_synchronously(request, False, -1, config.loop_timeout_duration_ns)
 
-
-def fenced(model: PreparedModel[Blocking], request: Request, config: ExecutionConfig) -> Results:
-    """The first run's fence gates a second."""
-
-    def launch(*wait_for: Fence[Blocking]) -> Fence[Blocking]:
+    def burst(self, request: Request, config: ExecutionConfig) -> Results:
+        slots = [index if entry.pool else -1 for index, entry in enumerate(request.pools)]
         if config.measure_timing:
-            return model.execute_fenced_with_config(request, wait_for, config)
-        return model.execute_fenced(request, wait_for, False, -1, config.loop_timeout_duration_ns)
+            yield self._burst().execute_synchronously_with_config(request, slots, config)
+        else:
+            yield self._burst().execute_synchronously(
+                request, slots, False, -1, config.loop_timeout_duration_ns
+            )
+        for slot in slots:
+            if slot >= 0:
+                self._burst().release_memory_resource(slot)
 
-    with launch() as first:
-        yield _finish(first, config)
-        with launch(first) as second:
+    def fenced(self, request: Request, config: ExecutionConfig) -> Results:
+        with self._launch(request, config) as fence:
+            yield _finish(fence, config)
+
+    def fenced_twice(self, request: Request, config: ExecutionConfig) -> Results:
+        with self._launch(request, config) as first, self._launch(request, config, first) as second:
+            yield _finish(first, config)
             yield second.wait_on_host()
 
+    def reusable(self, request: Request, config: ExecutionConfig) -> Results:
+        with self._model.create_reusable_execution(request, config) as execution:
+            for _ in range(2):
+                yield execution.execute_synchronously()
 
-def reusable(model: PreparedModel[Blocking], request: Request, config: ExecutionConfig) -> Results:
-    with model.create_reusable_execution(request, config) as execution:
-        for _ in range(2):
-            yield execution.execute_synchronously()
+    def reusable_fenced(self, request: Request, config: ExecutionConfig) -> Results:
+        with self._model.create_reusable_execution(request, config) as execution:
+            for _ in range(2):
+                with execution.execute_fenced() as fence:
+                    yield fence.wait_on_host()
 
-
-def reusable_fenced(model: PreparedModel[Blocking], request: Request, config: ExecutionConfig) -> Results:
-    with model.create_reusable_execution(request, config) as execution:
-        for _ in range(2):
-            with execution.execute_fenced() as fence:
-                yield _finish(fence, config)
+    def _launch(
+        self, request: Request, config: ExecutionConfig, *wait_for: Fence[Blocking]
+    ) -> Fence[Blocking]:
+        if config.measure_timing:
+            return self._model.execute_fenced_with_config(request, wait_for, config)
+        return self._model.execute_fenced(request, wait_for, False, -1, config.loop_timeout_duration_ns)
 
 
 def check_timing(timing: Timing, *, measured: bool) -> None:

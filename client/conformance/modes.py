@@ -6,15 +6,17 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from nnhal.client import Blocking, Device, PreparedModel
-from nnhal.client.conformance import executors, variants
+from nnhal.client.conformance import variants
 from nnhal.client.conformance.cases import Case
 from nnhal.client.conformance.comparison import Mismatch, check_failure, check_outputs, expect
-from nnhal.client.conformance.executors import Executor, burst, fenced, reusable, reusable_fenced, synchronous
+from nnhal.client.conformance.executors import Executor, Way, check_timing
 from nnhal.client.conformance.requests import BufferArguments, InlineArguments, ServerArguments
 from nnhal.hal import ErrorStatus, ExecutionConfig, ExecutionResult, HalError, PrepareModelConfig
 
 _ENDLESS_LOOP_TIMEOUT = 0.001
-_EXECUTORS = (synchronous, burst, fenced, reusable)
+_CALLS: tuple[Way, ...] = (Executor.synchronous, Executor.burst, Executor.fenced)
+_CALLS_AND_REUSABLE = (*_CALLS, Executor.reusable)
+_FENCED = (Executor.fenced, Executor.fenced_twice, Executor.reusable_fenced)
 
 
 class Trial:
@@ -27,6 +29,8 @@ class Trial:
         self.model: PreparedModel[Blocking] = owner.enter_context(
             device.prepare_model_with_config(case.model, config)
         )
+        self._executor = Executor(self.model, owner)
+        self._derive = functools.cache(self._prepare_variant)
 
     def run(self) -> None:
         loop_timeout = _ENDLESS_LOOP_TIMEOUT if self.case.loops_forever else None
@@ -41,45 +45,43 @@ class Trial:
         refusals = self.device.get_refusals(self.case.model)
         expect(not refusals, f"prepared, yet reported as unsupported: {refusals}")
 
-    def timed_and_not(self, *ways: Executor) -> None:
+    def timed_and_not(self, *ways: Way) -> None:
         for timed in (False, True):
             self._execute(InlineArguments(self.case), ways, timed=timed)
 
     def open_shapes(self) -> None:
-        if trial := self._open:
-            trial._execute(InlineArguments(trial.case), _EXECUTORS, timed=True)
+        if trial := self._derive(variants.with_open_outputs):
+            trial._execute(InlineArguments(trial.case), _CALLS_AND_REUSABLE, timed=True)
 
     def short_output(self) -> None:
-        if (trial := self._open) and self.case.expected[0].nbytes > 1:
+        if (trial := self._derive(variants.with_open_outputs)) and self.case.expected[0].nbytes > 1:
             arguments = InlineArguments(trial.case)
             first = arguments.request.outputs[0]
             at = first.location
             first.location = replace(at, length=at.length - 1, padding=at.padding + 1)
-            trial._execute(arguments, _EXECUTORS, timed=True, check=self._check_short)
+            trial._execute(arguments, _CALLS_AND_REUSABLE, timed=True, check=self._check_short)
 
     def server_memory(self) -> None:
-        self._execute(ServerArguments(self.case, self.device, self.owner), _EXECUTORS)
+        self._execute(ServerArguments(self.case, self.device, self.owner), _CALLS_AND_REUSABLE)
 
     def device_buffers(self) -> None:
         if not self.case.expect_failure:
-            self._execute(BufferArguments(self.case, self.device, self.model, self.owner), _EXECUTORS)
+            self._execute(
+                BufferArguments(self.case, self.device, self.model, self.owner), _CALLS_AND_REUSABLE
+            )
 
     def coupling(self) -> None:
         if trial := self._derive(variants.signed_twin):
-            trial._execute(InlineArguments(trial.case), (synchronous, burst, fenced))
+            trial._execute(InlineArguments(trial.case), _CALLS)
 
-    @functools.cached_property
-    def _open(self) -> "Trial | None":
-        return self._derive(variants.with_open_outputs)
-
-    def _derive(self, variant: Callable[[Case], Case | None]) -> "Trial | None":
+    def _prepare_variant(self, variant: Callable[[Case], Case | None]) -> "Trial | None":
         case = None if self.case.expect_failure else variant(self.case)
         return Trial(self.device, case, self.config, self.owner) if case else None
 
     def _execute(
         self,
         arguments: InlineArguments,
-        ways: tuple[Executor, ...],
+        ways: tuple[Way, ...],
         *,
         timed: bool = False,
         check: Callable[[ExecutionResult], None] | None = None,
@@ -87,20 +89,20 @@ class Trial:
         loop_timeout = int(_ENDLESS_LOOP_TIMEOUT * 1e9) if self.case.loops_forever else -1
         config = ExecutionConfig(measure_timing=timed, loop_timeout_duration_ns=loop_timeout)
         for way in ways:
-            with self._judging(way), closing(way(self.model, arguments.request, config)) as results:
+            with self._judging(way), closing(way(self._executor, arguments.request, config)) as results:
                 for result in results:
-                    executors.check_timing(result.timing, measured=timed and result.output_sufficient_size)
+                    check_timing(result.timing, measured=timed and result.output_sufficient_size)
                     if check:
                         check(result)
                     else:
                         check_outputs(self.case, arguments.take_outputs(result))
 
     @contextmanager
-    def _judging(self, way: Executor) -> Iterator[None]:
+    def _judging(self, way: Way) -> Iterator[None]:
         """Lets through only the errors that are due."""
         main = self.case.model.main
         is_open = any(0 in main.operands[index].dimensions for index in main.output_indexes)
-        must_refuse = is_open and way in (fenced, reusable_fenced)
+        must_refuse = is_open and way in _FENCED
         try:
             try:
                 yield
@@ -128,10 +130,10 @@ class Trial:
 MODES: dict[str, Callable[[Trial], None]] = {
     "run": Trial.run,
     "supported": Trial.supported,
-    "synchronous": lambda trial: trial.timed_and_not(synchronous),
-    "burst": lambda trial: trial.timed_and_not(burst),
-    "fenced": lambda trial: trial.timed_and_not(fenced),
-    "reusable": lambda trial: trial.timed_and_not(reusable, reusable_fenced),
+    "synchronous": lambda trial: trial.timed_and_not(Executor.synchronous),
+    "burst": lambda trial: trial.timed_and_not(Executor.burst),
+    "fenced": lambda trial: trial.timed_and_not(Executor.fenced_twice),
+    "reusable": lambda trial: trial.timed_and_not(Executor.reusable, Executor.reusable_fenced),
     "open-shapes": Trial.open_shapes,
     "short-output": Trial.short_output,
     "server-memory": Trial.server_memory,
