@@ -75,7 +75,7 @@ def test_folding_does_not_inflate_a_model():
 def test_open_shapes_reach_litert_and_are_kept_within_bounds():
     program, budget = compiled(dense(None)), Budget()
     assert engines(program) == [("litert", "FULLY_CONNECTED", "SOFTMAX")]
-    assert (program.steady, program.steady_per_shape) == (False, True)
+    assert program.steady
     instance = program.instantiate(1, budget)
     for batch in range(3 * planner.MAX_SPECIALIZATIONS):
         np.testing.assert_allclose(instance([ones(batch, 4)], Run())[0], ones(batch, 4) / 4)
