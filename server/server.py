@@ -14,7 +14,7 @@ from nnhal.hal.errors import require
 from nnhal.server.access import Access
 from nnhal.server.device import host
 from nnhal.server.device.device import Device
-from nnhal.server.named_models import find_named_models, publish_all
+from nnhal.server.named_models import find_named_models, publish_all, version_of
 from nnhal.server.rpc.burst import BurstServicer
 from nnhal.server.rpc.device import DeviceServicer
 from nnhal.server.rpc.discovery import HealthServicer, ReflectionServicer
@@ -24,6 +24,7 @@ from nnhal.server.rpc.executions import (
     PreparedModelServicer,
 )
 from nnhal.server.rpc.fence import FenceServicer
+from nnhal.server.rpc.kserve import KServeServicer
 from nnhal.server.rpc.routing import Router, Servicer
 from nnhal.server.rpc.session import SessionServicer
 from nnhal.server.rpc.storage import BufferServicer, MemoryServicer
@@ -71,6 +72,7 @@ class Server:
         """Returns once the named models are loaded and the server reports itself ready."""
         settings = self.settings
         named = find_named_models(settings)
+        self._kserve.versions = {name: version_of(name, path) for name, path in named.items()}
         self.address = _bind(self._grpc, settings.listen, self._access.credentials())
         if settings.health_listen:
             await self._serve_probes(_on_loopback(settings.health_listen))
@@ -81,7 +83,6 @@ class Server:
                 serve_metrics(name.strip("[]"), port, self.device, self._router)
         await self._grpc.start()
         await publish_all(self.device, named)
-        self._kserve.versions = {name: version_of(name, path) for name, path in named.items()}
         self.device.ready = True
         self._health.report(ready=True)
 

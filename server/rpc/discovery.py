@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any
 
+from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
@@ -56,9 +58,18 @@ class HealthServicer(Servicer):
 class ReflectionServicer(Servicer):
     service = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._library = reflection.aio.ReflectionServicer(names)
+    def __init__(self, services: Sequence[Any]) -> None:
+        pool = DescriptorPool()  # the services come from more than one
+        for service in services:
+            _add_with_imports(pool, service.file)
+        self._library = reflection.aio.ReflectionServicer([service.full_name for service in services], pool)
 
     async def ServerReflectionInfo(self, stream: Stream) -> None:
         async for reply in self._library.ServerReflectionInfo(stream, None):
             await stream.write(reply)
+
+
+def _add_with_imports(pool: DescriptorPool, file: Any) -> None:
+    for imported in file.dependencies:
+        _add_with_imports(pool, imported)
+    pool.AddSerializedFile(file.serialized_pb)

@@ -41,8 +41,8 @@ class KServeServicer(Servicer):
         return pb.ServerReadyResponse(ready=self._ready())
 
     async def ModelReady(self, request: pb.ModelReadyRequest, origin: Origin) -> Message:
-        served = self.versions.get(request.name)
-        return pb.ModelReadyResponse(ready=bool(served) and request.version in ("", served))
+        loaded = request.name in self.device.named_models
+        return pb.ModelReadyResponse(ready=loaded and request.version in ("", self.versions[request.name]))
 
     async def ServerMetadata(self, _: pb.ServerMetadataRequest, origin: Origin) -> Message:
         version = importlib.metadata.version("nnhal")
@@ -84,7 +84,9 @@ class KServeServicer(Servicer):
     async def RepositoryIndex(self, request: pb.RepositoryIndexRequest, origin: Origin) -> Message:
         reply = pb.RepositoryIndexResponse()
         for name, version in self.versions.items():
-            reply.models.add(name=name, version=version, state="READY")
+            loaded = name in self.device.named_models
+            if loaded or not request.ready:
+                reply.models.add(name=name, version=version, state="READY" if loaded else "LOADING")
         return reply
 
     async def ModelInfer(self, request: pb.ModelInferRequest, origin: Origin) -> Message:
