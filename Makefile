@@ -30,6 +30,10 @@ protos: $(READY)  ## Regenerate the Python code of protos/
 	$(PROTOC) --python_out=.typing --pyi_out=.typing --grpc_python_out=.typing protos/*/*.proto
 	perl -pi -e 's/_descriptor_pool.Default/_descriptor_pool.DescriptorPool/' protos/kserve/*_pb2.py
 
+.PHONY: test-onnx
+test-onnx: $(READY)  ## Run all of ONNX's node tests, and MiniLM (a 90 MB download), through a server
+	$(BIN)/pytest -q -m slow tests/server/kernels/test_onnx_suite.py
+
 .PHONY: operators
 operators: $(READY)  ## Regenerate docs/operators.md
 	$(BIN)/python -m docs.operator_reference > docs/operators.md
