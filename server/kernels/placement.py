@@ -16,7 +16,7 @@ LITERT, ONNX_RUNTIME, EV = "litert", "onnxruntime", "ev"
 NUMPY, PLAN, FOLDED = "numpy", "plan", "folded"
 DEFERRED = "deferred"  # placed again when the input shapes are known
 
-_ENGINE_OF_EXTENSION = {
+ENGINE_OF_EXTENSION = {
     None: LITERT,
     "nnhal.litert": LITERT,
     "nnhal.onnx": ONNX_RUNTIME,
@@ -117,7 +117,7 @@ class _Placer:
         operator = node.operator
         if operator is IF or operator is WHILE:
             return Site(PLAN)
-        name = _ENGINE_OF_EXTENSION.get(operator.extension)
+        name = ENGINE_OF_EXTENSION.get(operator.extension)
         if operator.function and (name is None or not self.options.tuned or _has_empty_tensor(node)):
             return Site(NUMPY)
         if name is None:

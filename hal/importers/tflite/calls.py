@@ -185,9 +185,9 @@ def _check_side(
         allowed = DTYPES.get(pattern.letter, builtin.dtypes)
         if name_of(value.dtype) not in allowed:
             raise invalid(f"{side} {position} must be {', '.join(sorted(allowed))}, got {value.info}")
-        if value.shape is not None and len(value.shape) != pattern.rank:
-            if pattern.rank is not None or len(value.shape) > MAX_RANK:
-                rank = f"at most {MAX_RANK}" if pattern.rank is None else pattern.rank
-                raise invalid(f"{side} {position} must have rank {rank}, got {value.info}")
+        rank = pattern.rank if value.shape is None else len(value.shape)
+        if pattern.rank not in (None, rank) or (rank or 0) > MAX_RANK:
+            expected = f"at most {MAX_RANK}" if pattern.rank is None else pattern.rank
+            raise invalid(f"{side} {position} must have rank {expected}, got {value.info}")
         if pattern.letter == "T":
             shared.add(name_of(value.dtype))

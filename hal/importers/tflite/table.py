@@ -237,10 +237,10 @@ def _pair_recurrent(name: str) -> None:
     _pair(name, " ".join(tensors), _recurrable, _activation_to_hal, _activation_to_litert)
 
 
-def _cannot_overflow(arguments: Arguments, output: Value) -> bool:
-    """The HAL's CAST saturates and ignores quantization."""
+def _saturates(arguments: Arguments, output: Value) -> bool:
+    """The HAL's CAST saturates. LiteRT's does from floats, and wraps from integers."""
     x = arguments["x"]
-    return output.dtype.kind == "f" or bool(np.can_cast(x.dtype, output.dtype))
+    return "f" in (x.dtype.kind, output.dtype.kind) or bool(np.can_cast(x.dtype, output.dtype))
 
 
 def _is(**expected: Any) -> Condition:
@@ -271,7 +271,7 @@ _pair("RELU RELU1=RELU_N1_TO_1 RELU6 LOGISTIC TANH SQRT EXP LOG SIN FLOOR ABS NE
 _pair("DEQUANTIZE", "x")
 _pair("HARD_SWISH RSQRT", "x", _float)
 _pair("ELU", "x", _is(alpha=1))
-_pair("CAST", "x", _cannot_overflow)
+_pair("CAST", "x", _saturates)
 
 _pair("CONV_2D DEPTHWISE_CONV_2D", "x filter bias", _convolvable, _bias_to_hal, _bias_to_litert)
 _pair("GROUPED_CONV_2D=CONV_2D", "x filter bias", _convolvable, _groups_to_hal, _bias_to_litert)
