@@ -71,8 +71,10 @@ def _patches(x: Array, rows: Slide, columns: Slide) -> Iterator[Array]:
     pixels = bordered.reshape(-1, channels)
     step = max(1, _PATCH_ELEMENTS // (taps * channels))
     # Indexes are worked out for many runs at once, since that costs as much for few as for many.
-    for run in _runs(total, step * channels):
-        image, row, column = np.unravel_index(np.r_[run], (batch, rows.count, columns.count))
+    for run in _runs(total, max(step, _PATCH_ELEMENTS // taps)):
+        image, row, column = np.unravel_index(
+            np.arange(run.start, run.stop), (batch, rows.count, columns.count)
+        )
         lines = (image * (height + 2) + rows.cells(row) + 1) * (width + 2) + 1
         cells = (lines[:, None] + columns.cells(column)).reshape(taps, -1).T
         for part in _runs(len(cells), step):

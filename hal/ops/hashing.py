@@ -1,7 +1,5 @@
 """Locality-sensitive hashing."""
 
-import itertools
-
 import farmhash
 import numpy as np
 
@@ -37,20 +35,18 @@ def _projection_shape(seeds: Value, x: Value, weights: Value | None, kind: int) 
 )
 def lsh_projection(seeds: Array, x: Array, weights: Array | None, kind: int) -> Array:
     """A seed's bit is the sign of a weighted sum of fingerprints: of the seed followed by each row of x."""
-    rows = _byte_strings(x.reshape(len(x), -1))
+    rows = np.frombuffer(x.tobytes(), f"V{x[0].nbytes}")
+    keys = np.empty((seeds.shape[1], len(rows)), [("seed", np.float32), ("row", rows.dtype)])
+    keys["row"] = rows
     weights = np.ones(len(x)) if weights is None else weights.astype(np.float64)
     bits = np.empty(seeds.shape, np.int64)
-    for index, function in enumerate(seeds.astype(np.float32)):
-        keys = map(b"".join, itertools.product(_byte_strings(function[:, None]), rows))
-        fingerprints = np.fromiter(map(farmhash.Fingerprint64, keys), np.uint64).view(np.int64)
+    for index, function in enumerate(seeds):
+        keys["seed"] = function[:, None]
+        strings = keys.view(f"V{keys.itemsize}").ravel().tolist()
+        fingerprints = np.fromiter(map(farmhash.Fingerprint64, strings), np.uint64, keys.size).view(np.int64)
         bits[index] = fingerprints.reshape(-1, len(rows)) @ weights > 0
     if kind == _DENSE:
         return bits.ravel()
     functions, width = seeds.shape
     signatures = bits @ (1 << np.arange(width)[::-1])
     return signatures + (np.arange(functions) << width if kind == _SPARSE else 0)
-
-
-def _byte_strings(matrix: Array) -> list[bytes]:
-    strings: list[bytes] = np.frombuffer(matrix.tobytes(), f"V{matrix.shape[1] * matrix.itemsize}").tolist()
-    return strings

@@ -44,19 +44,23 @@ def _samples_shape(logits: Value, samples: int, seeds: Value) -> Shape:
 def random_multinomial(logits: Array, samples: int, seeds: Array) -> Array:
     """Seeds of (0, 0) draw fresh entropy. A logit that is not finite is never chosen."""
     batches, classes = logits.shape
-    logits = np.where(np.isfinite(logits), logits.astype(np.float64), -np.inf)
+    if not (finite := np.isfinite(logits)).all():
+        logits = np.where(finite, logits, -np.inf)
     largest = logits.max(axis=1, keepdims=True)
     require(np.isfinite(largest).all(), "each row of logits must hold a finite number")
-    cumulative = np.exp(logits - largest).cumsum(axis=1)
+    cumulative = logits.astype(np.float64)
+    cumulative -= largest
+    np.exp(cumulative, out=cumulative).cumsum(axis=1, out=cumulative)
 
     key, stream = seeds.tolist() if seeds.any() else (secrets.randbits(64), secrets.randbits(64))
     high, low = philox(key, stream, (batches * samples + 1) // 2).reshape(-1, 2)[: batches * samples].T
     uniform = ((high & 0xFFFFF) << 32 | low) / 2**52
     targets = uniform.reshape(batches, samples) * cumulative[:, -1:]
 
-    # A binary search in every row at once, for the number of running sums that each target has reached.
-    reached = np.zeros((batches, samples), np.intp)
-    for bit in reversed(range(classes.bit_length())):
-        probe = np.minimum(reached + (1 << bit), classes)
-        reached = np.where(np.take_along_axis(cumulative, probe - 1, axis=1) <= targets, probe, reached)
-    return reached
+    # A binary search in every row at once, for the first running sum that exceeds each target.
+    starts = np.arange(batches)[:, None] * classes
+    reached, remaining = starts.repeat(samples, axis=1), classes
+    while half := remaining // 2:
+        reached += half * (cumulative.take(reached + (half - 1)) <= targets)
+        remaining -= half
+    return np.asarray(reached - starts)
