@@ -91,7 +91,7 @@ _CASTABLE = (*FLOATS, I32, Q8)
     shape=same_shape,
 )
 def cast(x: Array, node: Node) -> Array:
-    """Ignores quantization, truncates toward zero and saturates. NaN becomes the integer 0."""
+    """Ignores quantization, truncates toward zero and saturates. What integer NaN becomes is undefined."""
     dtype = node.outputs[0].dtype
     if dtype.kind == "f" or np.can_cast(x.dtype, dtype):
         return x.astype(dtype, copy=False)

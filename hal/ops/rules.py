@@ -128,6 +128,6 @@ def check_bias_scale(node: Node) -> None:
     if x and weights and bias and bias.scale and weights.axis is None:
         expected = float(np.multiply(x.scale, weights.scale))
         require(
-            np.isclose(bias.scale, expected, rtol=1e-6, atol=0),
+            np.isclose(bias.scale, expected, rtol=2e-6, atol=0),  # the HAL's 1e-6, and float32's rounding
             f"the bias scale must be the input's times the weights', {expected:.7g}, got {bias.scale}",
         )

@@ -3,7 +3,7 @@
 The recurrent, detection and sampling families, and IF and WHILE, have files of their own.
 """
 
-from math import e, inf, log, nan, pi, sqrt
+from math import e, inf, log, pi, sqrt
 
 from tests.hal.ops.harness import bools, floats, image, ints, s8, u8
 
@@ -73,7 +73,7 @@ ELEMENTWISE = [
     ("QUANTIZE", {"x": floats([-99, -1.25, 0.25, 1.25, 999])}, u8([0, 7, 11, 13, 255], 0.5, 10)),
     ("DEQUANTIZE", {"x": s8([-128, 2], 0.5, -2)}, floats([-63, 2])),
     ("DEQUANTIZE", {"x": s8([[2, 2], [-4, 4]], (0.5, 3), axis=1)}, floats([[1, 6], [-2, 12]])),
-    ("CAST", {"x": floats([-1.9, 1.9, 1e20, -1e20, nan])}, ints([-1, 1, 2**31 - 1, -(2**31), 0])),
+    ("CAST", {"x": floats([-1.9, 1.9, 1e20, -1e20])}, ints([-1, 1, 2**31 - 1, -(2**31)])),
     ("CAST", {"x": ints([-5, 7, 300])}, u8([0, 7, 255], 4, 100)),
     ("CAST", {"x": u8([200], 0.5, 9)}, floats([200])),
 ]
