@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nnhal.hal.errors import HalError, invalid, require
 from nnhal.hal.graph import Graph, Node, NotKnownYet, Value
 from nnhal.hal.ops.control import IF, WHILE
+from nnhal.hal.ops.litert import GENERIC
 from nnhal.server.kernels import analysis
 from nnhal.server.kernels.contract import CompileOptions, Engine
 from nnhal.server.kernels.plan import as_hal_error
@@ -89,6 +90,10 @@ class _Placer:
         analysis.check_values(node.inputs, self.options.max_tensor_bytes)
         if operator.function and analysis.lacks_operand(node):
             return Site(NUMPY)  # The HAL has this fail at execution.
+        if operator is GENERIC:
+            load_engine(LITERT, self.options).infer(node)  # type: ignore[attr-defined]
+            if node.outputs[0].data is not None:
+                return Site(FOLDED)
         settled = analysis.infer(node)
         analysis.check_values(node.outputs, self.options.max_tensor_bytes)
         if settled:
