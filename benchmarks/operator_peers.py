@@ -14,9 +14,8 @@ from benchmarks.operator_workloads import ITERATIONS, normal
 from nnhal.hal.graph import Node, Value
 from nnhal.hal.importers.tflite.builtins import BUILTINS
 from nnhal.hal.importers.tflite.calls import Call, call, constant, like
-from nnhal.hal.importers.tflite.table import PAIRINGS
 from nnhal.hal.ops.signature import is_attribute
-from nnhal.hal.tensor import Array
+from nnhal.hal.tensor import Array, Quantization, TensorInfo
 from nnhal.server.kernels.litert.emission import Emitter
 from nnhal.server.kernels.litert.lowering import lower
 
@@ -88,27 +87,50 @@ def _detection(node: Node) -> Call:
     return call("TFLite_Detection_PostProcess", inputs, *outputs, **scales, **limits, **thresholds)
 
 
-def _onnx(
-    kind: str, fed: Sequence[Array], constants: Sequence[Any] = (), domain: str = "", **attributes: Any
-) -> Peer:
-    """The constants follow the fed inputs; None leaves one out."""
+def _quantized_lstm(node: Node) -> Call:
+    inputs = [None if value.omitted else value for value in node.inputs[:24]]
+    single = call("LSTM", inputs, node.outputs[2], *node.outputs[:2], **_TANH)
+    gate = TensorInfo(shape=(0,), dtype=np.dtype(np.int16), quantization=Quantization(2**-12))
+    single.intermediates = [gate] * 4 + [replace(node["output_state"].info, shape=(0,))]
+    return single
+
+
+def _16bit_lstm(node: Node) -> Call:
+    """LiteRT's basic cell, which takes all the weights as one matrix and its state as plain inputs."""
+    gates = ("input", "cell", "forget", "output")
+    blocks = [[node[f"{source}_to_{gate}"].array for source in ("recurrent", "input")] for gate in gates]
+    matrix = constant(np.block(blocks), np.uint8, node["input_to_input"].quantization)
+    biases = np.concatenate([node[f"{gate}_bias"].array for gate in gates])
+    bias = constant(biases, quantization=Quantization(2**-17))
+    x, cell = node["x"], node["cell_state"]
+    scratch = like(x, (x.dims[0], matrix.dims[1])), like(cell, (x.dims[0], matrix.dims[0]))
+    inputs = [x, node["output_state"], matrix, bias, cell]
+    single = call("LSTM", inputs, *node.outputs[::-1], *scratch, kernel_type=1, **_TANH)
+    return replace(single, builtin=replace(single.builtin, states=[]))
+
+
+_UNLIKE = {
+    "DETECTION_POSTPROCESSING": _detection,
+    "QUANTIZED_LSTM": _quantized_lstm,
+    "QUANTIZED_16BIT_LSTM": _16bit_lstm,
+}
+
+
+def _onnx(kind: str, fed: Sequence[Array], constants: Sequence[Any] = (), **attributes: Any) -> Peer:
+    """The constants follow the fed inputs."""
     feeds = {f"x{index}": np.ascontiguousarray(array) for index, array in enumerate(fed)}
-    names = ["" if each is None else f"c{index}" for index, each in enumerate(constants)]
+    names = [f"c{index}" for index in range(len(constants))]
     graph = onnx.helper.make_graph(
-        [onnx.helper.make_node(kind, [*feeds, *names], ["y"], domain=domain, **attributes)],
+        [onnx.helper.make_node(kind, [*feeds, *names], ["y"], **attributes)],
         kind,
         [
             onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in feeds.items()
         ],
         [onnx.helper.make_empty_tensor_value_info("y")],
-        [
-            onnx.numpy_helper.from_array(np.asarray(x), name)
-            for name, x in zip(names, constants, strict=True)
-            if name
-        ],
+        [onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in zip(names, constants, strict=True)],
     )
-    versions = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("com.microsoft", 1)]
+    versions = [onnx.helper.make_opsetid("", 17)]
     model = onnx.helper.make_model(graph, opset_imports=versions, ir_version=9)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -118,14 +140,6 @@ def _onnx(
 
 def _nchw(x: Array) -> Array:
     return x.transpose(0, 3, 1, 2)
-
-
-def _integer_lstm(o: Operands) -> Peer:
-    batch, units = o["x"].shape
-    matrix, scale, zero = np.ones((1, units, 4 * units), np.int8), np.float32([0.001]), np.int8([0])
-    state = normal(1, batch, units)
-    constants = [matrix, matrix, normal(1, 8 * units), None, state, state, None, scale, zero, scale, zero]
-    return _onnx("DynamicQuantizeLSTM", [state], constants, "com.microsoft", hidden_size=units)
 
 
 def _moved(boxes: Array, deltas: Array) -> Array:
@@ -141,7 +155,7 @@ def _proposals(o: Operands) -> Peer:
     placed = o["anchors"][anchors] + np.stack([columns, rows] * 2, axis=1).astype(np.float32) * 16
     scores = o["scores"].reshape(len(o["scores"]), 1, -1)
     boxes = _moved(placed, o["deltas"].reshape(len(scores), -1, 4))
-    return _onnx("NonMaxSuppression", [boxes, scores], [[300], np.float32([0.7])])
+    return _onnx("NonMaxSuppression", [boxes, scores], [[300], np.array([0.7], np.float32)])
 
 
 def _suppression(o: Operands) -> Peer:
@@ -155,8 +169,8 @@ def _suppression(o: Operands) -> Peer:
         )
     )
 
-    def suppress(boxes: Array, scores: Array) -> object:
-        rows, labels = np.nonzero(scores > 0.05)
+    def suppress(boxes: Any, scores: Any) -> object:
+        rows, labels = (scores > 0.05).nonzero()
         return cv2.dnn.NMSBoxesBatched(boxes[rows, labels], scores[rows, labels], labels, 0.05, 0.5)[:100]
 
     return Peer("OpenCV", lambda: [suppress(*image) for image in images])
@@ -185,8 +199,6 @@ _OTHERS: dict[str, Callable[[Operands], Peer]] = {
         pooled_shape=[7, 7],
         spatial_scale=1 / 16,
     ),
-    "QUANTIZED_LSTM": _integer_lstm,
-    "QUANTIZED_16BIT_LSTM": _integer_lstm,
     "BOX_WITH_NMS_LIMIT": _suppression,
     "GENERATE_PROPOSALS": _proposals,
     "AXIS_ALIGNED_BBOX_TRANSFORM": lambda o: Peer(
@@ -204,9 +216,9 @@ def peer(node: Node, arrays: dict[Value, Array]) -> Peer:
     if name in _OTHERS:
         pairs = zip(node.binding.inputs, node.inputs, strict=True)
         return _OTHERS[name]({parameter.name: arrays.get(value, value.data) for parameter, value in pairs})
-    if name in PAIRINGS and name not in _ALIKE:
+    if name not in _ALIKE and name not in _UNLIKE:
         return _litert(lower(node), node.outputs, arrays)
-    single = _alike(node) if name in _ALIKE else _detection(node)
+    single = _UNLIKE.get(name, _alike)(node)
     # A step of a recurrent operator is of no use without its new state.
-    steps = name in ("RNN", "LSTM", "SVDF")
+    steps = name in ("RNN", "LSTM", "QUANTIZED_LSTM", "SVDF")
     return _litert([single], single.outputs if steps else single.results, arrays)

@@ -37,7 +37,7 @@ def uniform(*shape: int) -> Array:
 
 
 def weights(*shape: int) -> Array:
-    return normal(*shape) / shape[-1] ** 0.5
+    return np.asarray(normal(*shape) / shape[-1] ** 0.5)
 
 
 def integers(low: int, high: int, *shape: int, dtype: str = "int32") -> Array:

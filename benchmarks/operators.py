@@ -10,6 +10,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import argparse
 import functools
+import heapq
+import math
 import re
 import statistics
 import time
@@ -57,6 +59,12 @@ def measure(name: str, n: int) -> Timing:
     return Timing(programs[0].partitions[0].engine, other.library, *race([*ours, other.run]))
 
 
+def _worst(ratios: dict[str, float], count: int) -> str:
+    return ", ".join(
+        f"{name} {ratios[name]:.2f}" for name in heapq.nlargest(count, ratios, ratios.__getitem__)
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--filter", default="", help="a regular expression that operation names must match")
@@ -64,6 +72,7 @@ def main() -> None:
     print("| Operation | Engine | µs | At 10x | Growth | Peer | Peer's growth", end=" ")
     print("| ÷ peer | At 10x | numpy ÷ peer | At 10x |")
     print("|---|---|--:|--:|--:|---|--:|--:|--:|--:|--:|")
+    served_ratios, numpy_ratios = {}, {}
     for name in NAMES:
         if re.search(pattern, name):
             small, large = measure(name, 1), measure(name, 10)
@@ -74,6 +83,11 @@ def main() -> None:
             numpy = f"{small.numpy / small.peer:.2f} | {large.numpy / large.peer:.2f}"
             other = f"{small.library} | {large.peer / small.peer:.1f}"
             print(f"| {name} | {small.engine} | {times} | {other} | {served} | {numpy} |", flush=True)
+            numpy_ratios[name] = math.sqrt(small.numpy / small.peer * large.numpy / large.peer)
+            if small.library == "LiteRT":
+                served_ratios[name] = max(small.served / small.peer, large.served / large.peer)
+    print(f"\nFurthest behind LiteRT called directly, at either size: {_worst(served_ratios, 5)}.")
+    print(f"\nnumpy kernels furthest behind their peers, over both sizes: {_worst(numpy_ratios, 10)}.")
 
 
 if __name__ == "__main__":
