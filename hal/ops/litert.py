@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nnhal.hal.graph import Node
 from nnhal.hal.model import TensorSpec
-from nnhal.hal.ops.definition import Operator, register
+from nnhal.hal.ops.definition import Operator, declared_shapes, register
 from nnhal.hal.ops.signature import Signature
-from nnhal.hal.tensor import Shape
 
 
 @dataclass(slots=True, kw_only=True)
@@ -26,11 +24,6 @@ class LiteRtOperation:
     intermediates: list[TensorSpec] = field(default_factory=list)
 
 
-def _declared_shapes(node: Node) -> list[Shape | None]:
-    """Only LiteRT knows the rule, so the engine holds the model to what it declares."""
-    return [value.shape for value in node.outputs]
-
-
 GENERIC = register(
     Operator(
         name="litert.builtin",
@@ -38,7 +31,7 @@ GENERIC = register(
         extension="nnhal.litert",
         payload=LiteRtOperation,
         signatures=[Signature("*inputs?: any -> *outputs: any")],
-        shape=_declared_shapes,
+        shape=declared_shapes,
         pure=False,
     )
 )

@@ -17,7 +17,7 @@ from nnhal.hal.importers.tflite import legacy
 from nnhal.hal.importers.tflite.builtins import CUSTOM, NOT_RUN, find_builtin
 from nnhal.hal.importers.tflite.calls import TENSOR_TYPES, Call, call, constant, like, with_ones
 from nnhal.hal.importers.tflite.flatbuffer import Table
-from nnhal.hal.importers.tflite.matching import add_call
+from nnhal.hal.importers.tflite.matching import Matcher
 from nnhal.hal.importers.tflite.reader import RESOURCE, File
 from nnhal.hal.ops.control import IF, WHILE, common_shape
 from nnhal.hal.tensor import fits
@@ -66,7 +66,7 @@ def translate(file: File, index: int) -> Graph:
 
 class _Translation:
     def __init__(self, file: File) -> None:
-        self.file = file
+        self.file, self.matcher = file, Matcher(marks_scalars=file.marks_scalars)
         self.states: dict[_Variable, State] = {}
         self.problems: dict[tuple[str, str], list[str]] = {}  # the places, by operator and reason
         # Subgraphs that call each other twice over would otherwise take exponential time.
@@ -194,7 +194,7 @@ class _Scope:
                 raise invalid(f"input {position} must be a variable tensor")
             updated.append(variable)
             use.outputs.append(like(use[position], use[position].shape))
-        add_call(self.graph, use, marks_scalars=self.file.marks_scalars)
+        self.graph.nodes.append(self.translation.matcher.node(use))
         self.variables.update(zip(updated, use.outputs[len(use.results) :], strict=True))
         return use.results
 
@@ -334,5 +334,5 @@ def _as_condition(graph: Graph, argument: _Argument) -> Value:
     if value.shape == (1,):
         return value
     condition = like(value, (1,))
-    add_call(graph, call("RESHAPE", [value, constant([1])], condition), marks_scalars=True)
+    graph.nodes.append(call("RESHAPE", [value, constant([1])], condition).as_generic())
     return condition

@@ -11,8 +11,10 @@ from nnhal.hal.graph import Value
 from nnhal.hal.importers.tflite.calls import call, constant, like
 from nnhal.hal.importers.tflite.table import PAIRINGS, Arguments
 from nnhal.hal.ops.convolution import transposed_slides
+from nnhal.hal.ops.lstm import GATES
 from nnhal.hal.ops.rules import checked_axes, checked_axis
 from nnhal.hal.ops.windows import SAME, VALID, Slide, slides
+from nnhal.hal.tensor import Quantization, TensorInfo
 from nnhal.server.kernels.litert.tape import Tape, is_quantized, permuted, real, twin_of
 
 Recipe: TypeAlias = Callable[[Tape, str, Arguments, Sequence[Value]], None]
@@ -83,9 +85,6 @@ def _convolution(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[
 @_recipe("TRANSPOSE_CONV_2D")
 def _transposed_convolution(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
     [output], padding = outputs, arguments["padding"]
-    if padding is not None and not arguments["nchw"]:
-        _weighted(tape, name, arguments, outputs)
-        return
     if padding is None:
         travel = transposed_slides(arguments["x"].dims[1:3], arguments["filter"].dims[1:3], None, arguments)
         padding = _implicit_padding(travel)
@@ -257,6 +256,39 @@ def _one_step(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Val
     tape.paired(name, arguments, [output, *states])
     if name == "LSTM":
         tape.put("FILL", [constant(outputs[0].dims), constant(0, np.float32)], outputs[0])
+
+
+@_recipe("SVDF")
+def _svdf(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
+    """LiteRT shifts each filter's memory before a step, and the HAL after it."""
+    state, (new_state, output) = arguments["state"], outputs
+    require(arguments["activation"] <= 4, "LiteRT lacks that activation")
+    length = arguments["time_weights"].dims[1]
+    rows = math.prod(state.dims) // length
+
+    def shift(memory: Value, later: int, result: Value) -> Value:
+        pads = constant([(0, 0), (later, 1 - later)])
+        padded = tape.put("PAD", [tape.reshape(memory, real((rows, length))), pads], real((rows, length + 1)))
+        window = [constant([0, 1 - later]), constant([rows, length])]
+        return tape.reshape(tape.put("SLICE", [padded, *window], real((rows, length))), result)
+
+    inputs = [arguments[key] for key in ("x", "feature_weights", "time_weights", "bias")]
+    before, after = shift(state, 1, real(state.shape)), real(state.shape)
+    options = {"rank": arguments["rank"], "fused_activation_function": arguments["activation"]}
+    tape.calls.append(call(name, [*inputs, before], output, after, **options))
+    shift(after, 0, new_state)
+
+
+@_recipe("QUANTIZED_LSTM")
+def _quantized_lstm(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
+    output_state, cell_state, output = outputs
+    step = PAIRINGS["LSTM"].call_of(arguments | {"activation": 4}, [output, output_state, cell_state])
+    inner = [(np.int16, Quantization(arguments[f"{gate}_scale"] or 1.0)) for gate in GATES]
+    inner.append((np.int8, Quantization(arguments["hidden_scale"], arguments["hidden_zero_point"])))
+    step.intermediates = [
+        TensorInfo(shape=(0,), dtype=np.dtype(kind), quantization=each) for kind, each in inner
+    ]
+    tape.calls.append(step)
 
 
 @_recipe("UNIDIRECTIONAL_SEQUENCE_RNN BIDIRECTIONAL_SEQUENCE_RNN")

@@ -13,11 +13,11 @@ import numpy as np
 from nnhal.hal.enums import ErrorStatus
 from nnhal.hal.errors import HalError, invalid, require
 from nnhal.hal.importers.tflite.calls import call, constant, like
-from nnhal.hal.tensor import Array, DType, Shape, fits, format_shape
+from nnhal.hal.tensor import Array, DType, Shape, fits, format_shape, known
 from nnhal.server.kernels.contract import Instance, Run
 from nnhal.server.kernels.litert.emission import Emitter
 
-_WITH_XNNPACK = 1
+_WITH_XNNPACK, _WITHOUT_XNNPACK = 1, 3  # op resolvers
 _MAX_ELEMENTS = 2**29
 _FIRST_USE = threading.Lock()
 
@@ -40,12 +40,12 @@ class Flatbuffer:
         return any(port.shape is None or None in port.shape for port in self.sources)
 
 
-def interpreter_for(data: bytes, threads: int = 1, *, allocate: bool = True) -> Any:
+def interpreter_for(data: bytes, threads: int = 1, *, allocate: bool = True, xnnpack: bool = True) -> Any:
     """The native object under LiteRT's Python Interpreter, whose own methods cost microseconds each."""
     with _FIRST_USE:
         create = _load_runtime()
     try:
-        interpreter = create(data, threads)
+        interpreter = create(data, threads, _WITH_XNNPACK if xnnpack else _WITHOUT_XNNPACK)
         if allocate:
             interpreter.AllocateTensors()
     except (ValueError, RuntimeError) as error:
@@ -74,10 +74,10 @@ def load(flatbuffer: Flatbuffer, threads: int) -> Instance:
         except RuntimeError as error:
             raise _failure(error) from None
         except ValueError:  # an empty tensor has no data to get
-            return _collect(interpreter, flatbuffer.sinks)
+            return collect(interpreter, flatbuffer.sinks)
         shapes = [array.shape for array in outputs]
         if shapes != checked:
-            outputs = _collect(interpreter, flatbuffer.sinks)
+            outputs = collect(interpreter, flatbuffer.sinks)
             checked = shapes
         return outputs
 
@@ -99,7 +99,7 @@ def load(flatbuffer: Flatbuffer, threads: int) -> Instance:
             output = get(sink, 0)
         except (ValueError, RuntimeError):
             return run(inputs, context)
-        return [output] if output.shape == expected else _collect(interpreter, flatbuffer.sinks)
+        return [output] if output.shape == expected else collect(interpreter, flatbuffer.sinks)
 
     return run_single
 
@@ -126,13 +126,32 @@ def _resize(interpreter: Any, ports: Sequence[Port], inputs: Sequence[Array | No
         raise _failure(error) from None
 
 
-def _collect(interpreter: Any, ports: Sequence[Port]) -> list[Array]:
+def collect(interpreter: Any, ports: Sequence[Port]) -> list[Array]:
     outputs = []
     for port in ports:
         shape = check_output(interpreter, port)
         array = np.empty(shape, port.dtype) if 0 in shape else interpreter.GetTensor(port.tensor, 0)
         outputs.append(np.asarray(array))
     return outputs
+
+
+def has_sized_outputs(interpreter: Any, flatbuffer: Flatbuffer) -> bool:
+    """Some kernels size their outputs only as they run."""
+    try:
+        for port in flatbuffer.sinks:
+            interpreter.tensor(interpreter, port.tensor, 0)
+    except ValueError:
+        return False
+    return True
+
+
+def run_on_zeros(interpreter: Any, flatbuffer: Flatbuffer) -> None:
+    try:
+        for port in flatbuffer.sources:
+            interpreter.SetTensor(port.tensor, np.zeros(known(port.shape) or (), port.dtype), 0)
+        interpreter.Invoke(0)
+    except (ValueError, RuntimeError) as error:
+        raise _failure(error) from None
 
 
 def check_output(interpreter: Any, port: Port) -> tuple[int, ...]:
@@ -159,8 +178,8 @@ def _failure(error: Exception) -> HalError:
 def _load_runtime() -> Any:
     from ai_edge_litert._pywrap_litert_interpreter_wrapper import CreateWrapperFromBuffer
 
-    def create(data: bytes, threads: int) -> Any:
-        return CreateWrapperFromBuffer(data, _WITH_XNNPACK, [], [], False, False, threads, *[False] * 4)
+    def create(data: bytes, threads: int, resolver: int) -> Any:
+        return CreateWrapperFromBuffer(data, resolver, [], [], False, False, threads, *[False] * 4)
 
     # The first interpreter announces XNNPACK on stderr, and no setting stops it. So it is this one.
     x = like(constant([0], np.float32), (1,))
@@ -170,7 +189,7 @@ def _load_runtime() -> Any:
     stderr, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     try:
         os.dup2(null, 2)
-        create(first, 1).AllocateTensors()
+        create(first, 1, _WITH_XNNPACK).AllocateTensors()
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)

@@ -1,30 +1,34 @@
 """Consecutive operators, compiled. Nearly always they are one flatbuffer.
 
-They are cut into stages only where Python must see a tensor on its way: for a guard to read, as the state
-of a recurrent operator, or to clear what a kernel leaves unwritten.
+They are cut into stages only where Python must see a tensor on its way: for a guard to read, to check a
+shape that depends on data, as the state of a recurrent operator, or to clear what a kernel leaves unwritten.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nnhal.hal.errors import concerning, invalid
+from nnhal.hal.errors import invalid
 from nnhal.hal.graph import Value
+from nnhal.hal.importers.tflite.builtins import spread
 from nnhal.hal.importers.tflite.calls import Call
 from nnhal.hal.tensor import Array, known
-from nnhal.server.kernels.analysis import peak_bytes
+from nnhal.server.kernels.analysis import is_open, peak_bytes
 from nnhal.server.kernels.contract import Instance, Run
 from nnhal.server.kernels.litert import guards
 from nnhal.server.kernels.litert.emission import Emitter
-from nnhal.server.kernels.litert.runtime import Flatbuffer, Port, check_output, interpreter_for, load
+from nnhal.server.kernels.litert.runtime import Flatbuffer, Port, load
 
 _INTERPRETER_BYTES = 2**17
+# An integer operand that is not of the operator's own dtype shapes the result, except in these.
+_INDEXED = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "HASHTABLE_LOOKUP", "DYNAMIC_UPDATE_SLICE")
+_SHAPED_BY_DATA = ("WHERE", "UNIQUE", "RANGE")
 
 
 @dataclass(eq=False)
 class _Group:
     calls: list[Call] = field(default_factory=list)
     guarded: list[Call] = field(default_factory=list)  # whose guards wait for an execution
-    made: set[Value] = field(default_factory=set)
+    made: dict[Value, None] = field(default_factory=dict)
     late: set[Value] = field(default_factory=set)  # final only once the whole group has run
 
 
@@ -34,7 +38,7 @@ class _Stage:
     reads: list[Value]
     writes: list[Value]
     guarded: list[Call]
-    detections: list[list[Value]]
+    detections: list[Call]
 
 
 class LiteRtSegment:
@@ -42,11 +46,13 @@ class LiteRtSegment:
         self.inputs, self.outputs = list(inputs), list(outputs)
         self.stages: list[_Stage] = []
         groups = _group(calls)
-        needed = dict.fromkeys(outputs)
+        needed = {value: index for index, value in enumerate(outputs)}
         for group in reversed(groups):
             stage = _stage(group, inputs if len(groups) == 1 else (), needed)
-            needed.update(dict.fromkeys(stage.reads))
-            self.stages.insert(0, stage)
+            for value in stage.reads:
+                needed.setdefault(value, len(needed))
+            self.stages.append(stage)
+        self.stages.reverse()
         self.nbytes = sum(len(stage.flatbuffer.data) for stage in self.stages)
         wired = [_Wiring([value for value in call.inputs if value], call.outputs) for call in calls]
         # XNNPACK repacks the weights for each instance.
@@ -71,10 +77,8 @@ class LiteRtSegment:
                     guards.check_data(call, arrays)
                 results = instance([arrays[value] for value in stage.reads], context)
                 arrays.update(zip(stage.writes, results, strict=True))
-                for *lists, count in stage.detections:
-                    # The kernel leaves the rows past the count as an earlier execution wrote them.
-                    for value in lists:
-                        arrays[value][:, int(arrays[count][0]) * 1 :] = 0
+                for call in stage.detections:
+                    _clear_unused_rows(call, arrays)
             return [arrays[value] for value in self.outputs]
 
         return run
@@ -86,15 +90,35 @@ class _Wiring:
     outputs: Sequence[Value]
 
 
-def try_out(call: Call) -> None:
-    """Has LiteRT prepare the operator alone: it must accept it, and agree with the declared results."""
-    if any(value and known(value.shape) is None for value in call.inputs):
-        return
-    flatbuffer = _stage(_Group([call], made=set(call.outputs)), (), dict.fromkeys(call.outputs)).flatbuffer
-    with concerning(call.builtin.name):
-        interpreter = interpreter_for(flatbuffer.data)
-        for port in flatbuffer.sinks:
-            check_output(interpreter, port)
+def shapes_wait(call: Call) -> bool:
+    """Whether only an execution can tell the shapes of the results, whatever the model declares."""
+    name = call.builtin.name
+    patterns = spread(call.builtin.inputs, len(call.inputs))
+    for pattern, value in zip(patterns, call.inputs, strict=True):
+        if value and value.data is None:
+            shaping = name in _SHAPED_BY_DATA or (pattern.letter in "in" and name not in _INDEXED)
+            if shaping or known(value.shape) is None:
+                return True
+    return False
+
+
+def flatbuffer_of(
+    calls: Sequence[Call], first_inputs: Sequence[Value], outputs: Sequence[Value]
+) -> tuple[Flatbuffer, list[Value]]:
+    """And the values to feed it, which start with `first_inputs`."""
+    emitter = Emitter()
+    states = {call.inputs[position] for call in calls for position in call.builtin.states}
+    for value in first_inputs:
+        if value not in states:
+            emitter.read(value)
+    for call in calls:
+        emitter.add(call)
+    flatbuffer = Flatbuffer(
+        emitter.finish(outputs),
+        sources=[Port(tensor, value.dtype, value.shape) for tensor, value in emitter.fed],
+        sinks=[Port(emitter.indexes[value], value.dtype, value.shape) for value in outputs],
+    )
+    return flatbuffer, [value for _, value in emitter.fed]
 
 
 def _group(calls: Sequence[Call]) -> list[_Group]:
@@ -102,33 +126,34 @@ def _group(calls: Sequence[Call]) -> list[_Group]:
     for call in calls:
         waits = guards.waits_for_data(call)
         seen_by_python = call.inputs if waits else [call.inputs[position] for position in call.builtin.states]
-        if not (groups[-1].made.isdisjoint(seen_by_python) and groups[-1].late.isdisjoint(call.inputs)):
+        if not (
+            groups[-1].made.keys().isdisjoint(seen_by_python) and groups[-1].late.isdisjoint(call.inputs)
+        ):
             groups.append(_Group())
         group = groups[-1]
         group.calls.append(call)
         group.guarded += [call] * waits
-        group.made.update(call.outputs)
-        group.late.update(call.outputs if _detects(call) else call.outputs[len(call.results) :])
+        group.made.update(dict.fromkeys(call.outputs))
+        unsettled = _detects(call) or shapes_wait(call) or any(map(is_open, call.outputs))
+        group.late.update(call.outputs if unsettled else call.outputs[len(call.results) :])
     return groups
 
 
-def _stage(group: _Group, first_inputs: Sequence[Value], needed: dict[Value, None]) -> _Stage:
-    emitter = Emitter()
-    states = {call.inputs[position] for call in group.calls for position in call.builtin.states}
-    for value in first_inputs:
-        if value not in states:
-            emitter.read(value)
-    for call in group.calls:
-        emitter.add(call)
-    detections = [call.outputs for call in group.calls if _detects(call)]
-    needed.update(dict.fromkeys(value for outputs in detections for value in outputs))
-    writes = [value for value in needed if value in group.made]
-    flatbuffer = Flatbuffer(
-        emitter.finish(writes),
-        sources=[Port(tensor, value.dtype, value.shape) for tensor, value in emitter.fed],
-        sinks=[Port(emitter.indexes[value], value.dtype, value.shape) for value in writes],
-    )
-    return _Stage(flatbuffer, [value for _, value in emitter.fed], writes, group.guarded, detections)
+def _stage(group: _Group, first_inputs: Sequence[Value], needed: dict[Value, int]) -> _Stage:
+    detections = [call for call in group.calls if _detects(call)]
+    for value in (value for call in detections for value in call.outputs):
+        needed.setdefault(value, len(needed))
+    writes = sorted((value for value in group.made if value in needed), key=needed.__getitem__)
+    flatbuffer, reads = flatbuffer_of(group.calls, first_inputs, writes)
+    return _Stage(flatbuffer, reads, writes, group.guarded, detections)
+
+
+def _clear_unused_rows(detection: Call, arrays: dict[Value, Array]) -> None:
+    """The kernel leaves the rows past the count as an earlier execution wrote them."""
+    *lists, count = (arrays[value] for value in detection.outputs)
+    rows_each = 1 if detection.options["use_regular_nms"] else detection.options["max_classes_per_detection"]
+    for rows in lists:
+        rows[:, int(count[0]) * rows_each :] = 0
 
 
 def _detects(call: Call) -> bool:
