@@ -101,6 +101,8 @@ def _payload(operator: Operator, fields: dict[str, Any]) -> Any:
 def _forms(
     operator: Operator, operands: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Iterator[tuple[Signature, list[_Argument], TypeRow]]:
+    if any(signature.inputs.variadic for signature in operator.signatures):
+        operands = [each for given in operands for each in (given if _is_tensor_list(given) else [given])]
     positional = [_as_array(operand) for operand in operands]
     named = {name: _as_array(given) for name, given in keywords.items()}
     problems = []
@@ -112,6 +114,11 @@ def _forms(
         else:
             yield from ((signature, arguments, row) for row in signature.rows)
     require(len(problems) < len(operator.signatures), "; ".join(problems))
+
+
+def _is_tensor_list(given: Any) -> bool:
+    """As numpy's concatenate takes its operands."""
+    return isinstance(given, list | tuple) and any(isinstance(each, Value | np.ndarray) for each in given)
 
 
 def _as_array(given: Any) -> Value | Array | None:

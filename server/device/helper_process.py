@@ -53,7 +53,7 @@ def main() -> None:
     with socket.socket(fileno=int(sys.argv[1])) as channel:
         gc.disable()  # Collecting while a large graph is being built takes a third of the time.
         while _answer_next(channel):
-            gc.collect()
+            pass
 
 
 def _exit_with_parent() -> None:
@@ -76,6 +76,7 @@ def _answer_next(channel: socket.socket) -> bool:
         return small
 
     pickled = pickle.dumps(_perform(pickle.loads(message), image), 5, buffer_callback=goes_in_band)
+    gc.collect(0)  # All that this model made, so that it is gone before the serving process loads its own.
     views = [buffer.raw() for buffer in buffers]
     offsets = _offsets_in(image, views)
     header = pickle.dumps(Answer(pickled, [(len(v), at) for v, at in zip(views, offsets, strict=True)]))

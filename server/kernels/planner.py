@@ -1,7 +1,6 @@
 """Compiles a placed graph into a unit: at preparation, and again for each input shape that was left open."""
 
 import contextlib
-import dataclasses
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +31,7 @@ from nnhal.server.kernels.plan import EngineUnit, Host, NumpyUnit, Plan, Step, U
 MAX_SPECIALIZATIONS = 8  # for each instance
 _BYTES_PER_NODE = 2048  # of Python objects, where a unit keeps its part of the graph
 _LISTED_REFUSALS = 100
+_WAITING = "compiled for each input shape on first use"
 
 InputShapes: TypeAlias = tuple[tuple[int, ...] | None, ...]  # None is an omitted input
 
@@ -76,9 +76,10 @@ def compile_graph(placement: Placement, options: CompileOptions, callees: Mappin
         elif engine == DEFERRED:
             deferred = DeferredUnit(Graph(nodes=nodes, inputs=inputs, outputs=outputs))
             steps.append(Step(deferred, inputs, outputs))
-            trial = deferred.try_out(options)
-            compiled.partitions += _deferred_partitions(nodes, trial)
-            compiled.steady &= trial is not None and _is_steady(trial)
+            likely = deferred.compile_likely(options)
+            compiled.partitions += likely.partitions if likely else [_partition(DEFERRED, nodes, _WAITING)]
+            compiled.steady &= likely is not None and likely.steady
+            compiled.nbytes += likely.nbytes if likely else 0
         else:
             segment = load_engine(engine, options).compile(nodes, inputs, outputs)
             steps.append(Step(EngineUnit(segment), inputs, outputs))
@@ -164,39 +165,33 @@ def _partitions(placement: Placement) -> list[Partition]:
     ]
 
 
-def _deferred_partitions(nodes: Sequence[Node], trial: Placement | None) -> list[Partition]:
-    note = "compiled for each input shape on first use"
-    if trial is None:
-        return [_partition(DEFERRED, nodes, note)]
-    return [dataclasses.replace(partition, note=note) for partition in _partitions(trial)]
-
-
 @dataclass(eq=False)
 class DeferredUnit:
     """Operations that wait for their input shapes. An instance keeps the ones it has used most recently."""
 
     graph: Graph
-    likely: InputShapes | None = None
+    likely: dict[InputShapes, Compiled] = field(default_factory=dict)  # compiled at preparation
 
-    def try_out(self, options: CompileOptions) -> Placement | None:
-        """How it would be placed with every open extent 1, if that is possible."""
+    def compile_likely(self, options: CompileOptions) -> Compiled | None:
+        """For open extents of 1, if the model allows them: most often that is a batch of one."""
         if any(value.shape is None for value in self.graph.inputs):
             return None
         shapes = tuple(tuple(1 if n is None else n for n in x.shape or ()) for x in self.graph.inputs)
-        trial = place(self.graph.copy(shapes), options, may_defer=False)
-        self.likely = None if trial.refusals else shapes
-        return None if trial.refusals else trial
+        with contextlib.suppress(HalError):
+            self.likely[shapes] = self._compile(shapes, options)
+        return self.likely.get(shapes)
 
     def instantiate(self, host: Host) -> Instance:
         loaded: dict[InputShapes, tuple[Instance, Compiled, object]] = {}  # the latest last
 
         def load(shapes: InputShapes) -> tuple[Instance, Compiled, object]:
-            compiled = self._compile(shapes, host.options)
+            compiled = self.likely.get(shapes) or self._compile(shapes, host.options)
+            nbytes = compiled.instance_bytes + (0 if shapes in self.likely else compiled.nbytes)
             if len(loaded) >= MAX_SPECIALIZATIONS:
                 del loaded[next(iter(loaded))]
             while True:
                 try:
-                    claim = host.reserve(compiled.nbytes + compiled.instance_bytes)
+                    claim = host.reserve(nbytes)
                     return compiled.unit.instantiate(host), compiled, claim
                 except HalError as error:
                     if not loaded or not error.status.name.startswith("RESOURCE_EXHAUSTED"):
@@ -209,9 +204,9 @@ class DeferredUnit:
             return entry[0](inputs, run)
 
         # The usual shape is ready for the first call, and preparation gets to see the engines load it.
-        if self.likely is not None:
+        for shapes in self.likely:
             with contextlib.suppress(HalError):
-                loaded[self.likely] = load(self.likely)
+                loaded[shapes] = load(shapes)
         return execute
 
     def _compile(self, shapes: InputShapes, options: CompileOptions) -> Compiled:

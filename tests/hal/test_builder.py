@@ -51,7 +51,7 @@ def test_numbers_take_the_type_that_the_signature_wants():
 def test_tensors_pass_over_scalar_parameters():
     b = ModelBuilder()
     x = b.input("x", (2, 3))
-    parts = b.split(b.concatenation(x, b.gather(x, [1, 0]), axis=1), 1, 2)
+    parts = b.split(b.concatenation([x, b.gather(x, [1, 0])], axis=1), 1, 2)
     data = np.arange(6, dtype=np.float32).reshape(2, 3)
     np.testing.assert_array_equal(execute(b.build(*parts), data), [data, data[::-1]])
 
