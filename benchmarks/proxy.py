@@ -55,7 +55,7 @@ class Proxy:
         return self._down.carried
 
     def stall(self, seconds: float) -> None:
-        """Nothing arrives for this long, and nothing is lost. Returns at once."""
+        """Nothing arrives for this long, and nothing is lost. Returns at once; 0 ends a stall."""
         self._stalled_until = time.monotonic() + seconds
 
     def reset(self) -> None:
@@ -116,6 +116,10 @@ class Proxy:
         stack.callback(self._writers.discard, writer)
         stack.callback(writer.transport.abort)
 
+    async def _wait_until(self, when: float) -> None:
+        while (wait := max(when, self._stalled_until) - time.monotonic()) > 0:
+            await asyncio.sleep(min(wait, 0.05))  # a stall may be cut short
+
     async def _carry(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, way: _Direction
     ) -> None:
@@ -124,18 +128,16 @@ class Proxy:
 
         async def depart() -> None:
             while chunk := await reader.read(chunk_bytes):
-                start = max(time.monotonic(), way.busy_until, self._stalled_until)
-                way.busy_until = start + len(chunk) / self._bytes_a_second
+                way.busy_until = max(time.monotonic(), way.busy_until) + len(chunk) / self._bytes_a_second
                 await under_way.put((way.busy_until + self._delay, chunk))
-                await asyncio.sleep(way.busy_until - _ROUTER_QUEUE_SECONDS - time.monotonic())
+                await self._wait_until(way.busy_until - _ROUTER_QUEUE_SECONDS)
             await under_way.put((time.monotonic() + self._delay, b""))
 
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(depart())
             while True:
                 arrival, chunk = await under_way.get()
-                while (wait := max(arrival, self._stalled_until) - time.monotonic()) > 0:
-                    await asyncio.sleep(wait)
+                await self._wait_until(arrival)
                 if writer.is_closing():
                     raise ConnectionResetError
                 if not chunk:

@@ -5,7 +5,7 @@ import os
 
 import click
 
-COMMANDS = ["serve", "run", "info", "convert", "conformance", "demo", "token", "health"]
+COMMANDS = ["serve", "run", "info", "convert", "bench", "conformance", "demo", "token", "health"]
 
 
 class _Commands(click.Group):

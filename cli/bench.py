@@ -1,0 +1,267 @@
+"""`nnhal bench`."""
+
+import contextlib
+import dataclasses
+import datetime
+import re
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from nnhal.cli.main import printable
+from nnhal.cli.options import ServerOptions, server_options
+from nnhal.client import embedded
+from nnhal.client.endpoint import Endpoint
+from nnhal.client.load import PROTOCOLS, Bounds, Load, LoadTester, Result, Workload, search_rate
+from nnhal.client.load.report import COLUMNS, Report, cells, remarks
+from nnhal.client.load.results import figure
+from nnhal.client.load.tally import Tally
+from nnhal.hal import Priority
+
+_MISSED_BOUND, _INTERRUPTED = 3, 130
+_SWEEP = (1, 8, 64)
+_SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+def _time(text: str, default_unit: str = "s") -> float:
+    match = re.fullmatch(r"(\d{0,9}\.?\d{1,9}) ?(us|ms|s|m|h)?", text)
+    if not (match and (unit := match[2] or default_unit)):
+        raise click.BadParameter(f"expected a time such as 20ms or 5s, got {text!r}")
+    return float(match[1]) * _SECONDS_IN[unit]
+
+
+def _milliseconds(text: str) -> float:
+    """It needs its unit: a bound that was read as seconds would pass unnoticed."""
+    return round(_time(text, "") * 1e3, 6)
+
+
+def _list_of(kind: click.ParamType[Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [kind.convert(each, None, None) for each in text.split(",")]
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, extents = text.rpartition("=")
+    return name, tuple(_list_of(click.IntRange(min=0))(extents.replace("x", ",")) if extents else ())
+
+
+@click.command()
+@click.argument("model")
+@click.option("--protocol", type=click.Choice(PROTOCOLS), default="burst", help="How requests are sent.")
+@click.option(
+    "--in-flight",
+    "-n",
+    type=_list_of(click.IntRange(min=1)),
+    metavar="N,...",
+    help="Keeps this many requests unanswered.  [default: 1,8,64]",
+)
+@click.option(
+    "--rate",
+    "-r",
+    type=_list_of(click.FloatRange(min=0, min_open=True)),
+    metavar="R,...",
+    help="Sends this many a second, answered or not.",
+)
+@click.option("--poisson", is_flag=True, help="Spaces them at random.")
+@click.option("--on-off", type=(_time, _time), metavar="ON OFF", help="Sends for a time, rests, and repeats.")
+@click.option("--find-rate", is_flag=True, help="Finds the highest rate that meets --max-p99.")
+@click.option("--duration", "-d", type=_time, default="5s", metavar="TIME", help="Of each load.")
+@click.option("--warmup", type=_time, default="1s", metavar="TIME", help="Before each load, and not counted.")
+@click.option("--patience", type=_time, default="5s", metavar="TIME", help="For late sends and last replies.")
+@click.option("--connections", "-c", default=1, help="In all; at least one for each process.")
+@click.option("--processes", "-p", default=1, help="Client processes.")
+@click.option(
+    "--input",
+    "input_files",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A .npy, .npz or image file, in place of random data. Repeatable.",
+)
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    type=_shape,
+    metavar="[NAME=]1,128",
+    help="Of a random input, or of all open ones. Repeatable.",
+)
+@click.option("--timeout", type=_time, metavar="TIME", help="Each request's deadline.")
+@click.option("--priority", type=click.Choice(Priority, case_sensitive=False), default="medium")
+@click.option("--max-batch", default=0, help="Lets the server stack this many requests.")
+@click.option("--max-p99", type=_milliseconds, metavar="TIME", help="A bound, such as 20ms.")
+@click.option("--min-throughput", type=click.FloatRange(min=0), metavar="R", help="A bound.")
+@click.option(
+    "--max-errors", type=click.FloatRange(0, 100), metavar="PERCENT", help="A bound; 1 with --max-p99."
+)
+@click.option("--json", "json_path", type=_OUTPUT, help="Writes the results here.")
+@click.option("--html", "html_path", type=_OUTPUT, help="Writes a report with plots here.")
+@server_options
+def bench(
+    server: ServerOptions, model: str, json_path: Path | None, html_path: Path | None, **flags: Any
+) -> None:
+    """Load-test MODEL: a file, or the name of one of the server's models.
+
+    Exits with status 3 if a bound is missed. Ctrl-C reports what has been measured.
+    """
+    for path in (json_path, html_path):
+        if path and not path.parent.is_dir():
+            raise click.UsageError(f"there is no folder {path.parent} for the report")
+    workload, loads = _workload(model, flags, private=not server.target), _loads(flags)
+    report = Report(
+        model=printable(Path(model).name),
+        started=datetime.datetime.now().astimezone().isoformat(" ", "seconds"),
+        settings=_settings(server, workload, loads[0], flags),
+        bounds=_bounds(flags),
+        searched=flags["find_rate"],
+        results=[],
+    )
+    with _endpoint(server, workload, model) as endpoint, LoadTester(endpoint, workload) as tester:
+        report.settings["request_bytes"] = tester.request_bytes
+        click.echo(
+            f"{report.model} on {endpoint.target}: {workload.protocol}, {tester.request_bytes:,} bytes in"
+        )
+        click.echo(f"{'':<26}{' latency, ms ':-^40}{'':<18}{' its mean, in parts ':-^32}")
+        _print_row([column.removesuffix(" ms") for column in COLUMNS])
+        try:
+            with _first_ctrl_c(tester.interrupt):
+                _measure(tester, loads, report, poisson=flags["poisson"])
+        finally:
+            if json_path and report.results:
+                json_path.write_text(report.to_json(), "utf-8")
+            if html_path and report.results:
+                html_path.write_text(report.to_html(), "utf-8")
+    if report.highest_rate:
+        click.echo(f"The highest rate within bounds is {figure(report.highest_rate)} a second.")
+    for miss in report.misses:
+        click.secho(f"Missed: {miss}", fg="red", err=True)
+    if tester.interrupted or report.misses:
+        raise SystemExit(_INTERRUPTED if tester.interrupted else _MISSED_BOUND)
+
+
+def _workload(model: str, flags: dict[str, Any], *, private: bool) -> Workload:
+    path = Path(model)
+    source: Path | str = path if private or path.is_file() or "/" in model else model
+    if private:
+        path.stat()  # a private server has no models of its own
+        source = "model" if flags["protocol"].startswith("kserve") else path
+    given = {field.name: flags[field.name] for field in dataclasses.fields(Workload) if field.name in flags}
+    given["shapes"] = dict(given["shapes"])
+    return Workload(source, **given)
+
+
+def _loads(flags: dict[str, Any]) -> list[Load]:
+    in_flight, rates, searching = flags["in_flight"] or [], flags["rate"] or [], flags["find_rate"]
+    if flags["poisson"] and not (rates or searching):
+        raise click.UsageError("--poisson needs --rate or --find-rate")
+    if searching and (flags["max_p99"] is None or flags["min_throughput"] or len(in_flight + rates) > 1):
+        raise click.UsageError(
+            "--find-rate needs --max-p99, takes one load to start from, and no --min-throughput"
+        )
+    if not (in_flight or rates):
+        in_flight = _SWEEP[-1:] if searching else _SWEEP
+    shared = {name: flags[name] for name in ("on_off", "duration", "warmup", "patience")}
+    return [Load(in_flight=count, **shared) for count in in_flight] + [
+        Load(rate=rate, poisson=flags["poisson"], **shared) for rate in rates
+    ]
+
+
+def _bounds(flags: dict[str, Any]) -> Bounds:
+    error_share = flags["max_errors"] and flags["max_errors"] / 100
+    return Bounds(p99_ms=flags["max_p99"], throughput=flags["min_throughput"], error_share=error_share)
+
+
+def _settings(server: ServerOptions, workload: Workload, load: Load, flags: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "target": printable(server.target or "a private server"),
+        "protocol": workload.protocol,
+        "arrivals": ("Poisson" if flags["poisson"] else "even")
+        if flags["rate"] or flags["find_rate"]
+        else None,
+        "on_off": load.on_off and "{:g} s on, {:g} s off".format(*load.on_off),
+        "duration": f"{load.duration:g} s after {load.warmup:g} s of warm-up",
+        "inputs": printable(", ".join(path.name for path in workload.input_files)) or "random",
+        "timeout": workload.timeout and f"{workload.timeout * 1e3:g} ms",
+        "priority": workload.priority.name.lower(),
+        "max_batch": workload.max_batch or None,
+        "connections": max(workload.connections, workload.processes),
+        "processes": workload.processes,
+    }
+
+
+@contextlib.contextmanager
+def _endpoint(server: ServerOptions, workload: Workload, model: str) -> Iterator[Endpoint]:
+    if server.target:
+        yield server.endpoint(server.target)
+    else:
+        with embedded(model=[f"{workload.model}={model}"] if workload.kserve else []) as device:
+            yield Endpoint(device.target)
+
+
+@contextlib.contextmanager
+def _first_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+        action()
+
+    usual = signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def _measure(tester: LoadTester, loads: Sequence[Load], report: Report, *, poisson: bool) -> None:
+    def run(load: Load) -> Result:
+        result = _run_with_progress(tester, load)
+        if result.seconds:  # or it was interrupted while warming up
+            report.results.append(result)
+            _print_row(cells(result))
+            for remark in remarks(result):
+                click.secho(f"  {printable(remark)}", fg="yellow")
+        return result
+
+    if not report.searched:
+        for load in loads:
+            if not tester.interrupted:
+                run(load)
+    elif (rate := loads[0].rate or run(loads[0]).throughput) and not tester.interrupted:
+        search_rate(
+            run, dataclasses.replace(loads[0], in_flight=0, rate=rate, poisson=poisson), report.bounds
+        )
+
+
+def _run_with_progress(tester: LoadTester, load: Load) -> Result:
+    layout = "{desc:<15}{bar:20} {n:.0f}/{total:.0f} s{postfix}"
+    total = load.warmup + load.duration
+    with tqdm(
+        desc=str(load),
+        total=total,
+        bar_format=layout,
+        leave=False,
+        disable=None,
+        miniters=0,
+        mininterval=0.25,
+    ) as bar:
+
+        def show(tally: Tally) -> None:
+            now = time.monotonic()
+            state = f"{figure(tally.throughput)}/s, {tally.failed:,} failed" + (
+                ", finishing" if now > tally.end else ""
+            )
+            bar.set_postfix_str("warming up" if now < tally.start else state, refresh=False)
+            bar.update(min(max(now - tally.begin, 0), total) - bar.n)
+
+        return tester.run(load, show)
+
+
+def _print_row(row: Sequence[str]) -> None:
+    widths = (11, 8, 8, 8, 8, 8, 9, 9, 8, 8, 8, 8)
+    click.echo(
+        f"{row[0]:<15}"
+        + "".join(f" {cell:>{width - 1}}" for cell, width in zip(row[1:], widths, strict=True))
+    )

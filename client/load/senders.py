@@ -1,0 +1,104 @@
+"""One connection that starts executions without waiting for them, in nnhal's own protocol."""
+
+from collections.abc import Coroutine, Sequence
+from typing import Any, NamedTuple
+
+from nnhal.client.asyncio_runtime import AsyncioRuntime
+from nnhal.client.device import CONNECT_TIMEOUT, Device
+from nnhal.client.endpoint import Endpoint
+from nnhal.client.load.plan import Workload
+from nnhal.client.model import PreparedModel
+from nnhal.client.pending import Pending
+from nnhal.client.promise import Promise, deadline_in
+from nnhal.client.runtime import Asyncio
+from nnhal.hal import HalError, TensorInfo, Timing
+from nnhal.hal.serde import from_proto
+from nnhal.hal.tensor import Array
+from nnhal.protos.v1.prepared_model_pb2 import ExecuteRequest
+
+_MEASURE_TIMING = ExecuteRequest(measure_timing=True).SerializeToString()
+
+
+class Call(Promise[Any]):
+    """An execution outside a burst, with as much of `Pending` as the generator reads."""
+
+    timing = Timing()
+    resent = False
+
+    async def follow(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+            self.settle(None)
+        except HalError as error:
+            self.settle(error.copy())
+
+
+class ServerTimes(NamedTuple):
+    """Sums over the executions that the server has timed."""
+
+    executions: int = 0
+    queue: float = 0.0
+    device: float = 0.0
+
+
+class Sender:
+    inputs: Sequence[TensorInfo]
+
+    def __init__(self, endpoint: Endpoint, workload: Workload) -> None:
+        self._runtime = AsyncioRuntime()
+        self._endpoint = endpoint
+        self._workload = workload
+
+    async def open(self) -> None:
+        raise NotImplementedError
+
+    def encode(self, arrays: Sequence[Array]) -> Any:
+        """A sample in the form that `send` takes, made once."""
+        return arrays
+
+    def send(self, sample: Any, timeout: float | None) -> Call | Pending[Asyncio]:
+        raise NotImplementedError
+
+    async def server_times(self) -> ServerTimes | None:
+        """Running totals, for a protocol whose replies carry no timing."""
+        return None
+
+
+class _NativeSender(Sender):
+    _model: PreparedModel[Asyncio]
+
+    async def open(self) -> None:
+        device = await Device[Asyncio]._connect(self._runtime, self._endpoint, CONNECT_TIMEOUT)
+        model, priority, max_batch = self._workload.model, self._workload.priority, self._workload.max_batch
+        if isinstance(model, str):
+            self._model = await device.open(model, priority=priority, max_batch=max_batch)
+        else:
+            self._model = await device.prepare(model, priority=priority, max_batch=max_batch)
+        self.inputs = self._model.inputs
+
+
+class BurstSender(_NativeSender):
+    async def open(self) -> None:
+        await super().open()
+        self._burst = await self._model.burst(measure_timing=True)
+
+    def send(self, sample: Any, timeout: float | None) -> Pending[Asyncio]:
+        return self._burst.submit(*sample, timeout=timeout)
+
+
+class SingleSender(_NativeSender):
+    def encode(self, arrays: Sequence[Array]) -> Any:
+        captured = self._model._interface.capture(arrays, {})
+        return captured._replace(fields=_MEASURE_TIMING + captured.fields)
+
+    def send(self, sample: Any, timeout: float | None) -> Call:
+        call = Call()
+        self._runtime.spawn(call.follow(self._execute(call, sample, deadline_in(timeout))))
+        return call
+
+    async def _execute(self, call: Call, sample: Any, deadline: float) -> None:
+        first = await self._model._handle.current(deadline)
+        try:
+            call.timing = from_proto(Timing, (await self._model._execute(sample, deadline)).timing)
+        finally:
+            call.resent = self._model._handle.latest is not first
