@@ -4,6 +4,7 @@ It is handed each model as a file descriptor and answers with a pickle, whose la
 """
 
 import contextlib
+import ctypes
 import gc
 import logging
 import mmap
@@ -76,7 +77,7 @@ def _answer_next(channel: socket.socket) -> bool:
         return small
 
     pickled = pickle.dumps(_perform(pickle.loads(message), image), 5, buffer_callback=goes_in_band)
-    gc.collect(0)  # All that this model made, so that it is gone before the serving process loads its own.
+    _give_back_memory()
     views = [buffer.raw() for buffer in buffers]
     offsets = _offsets_in(image, views)
     header = pickle.dumps(Answer(pickled, [(len(v), at) for v, at in zip(views, offsets, strict=True)]))
@@ -105,6 +106,13 @@ def _perform(task: Task, image: memoryview) -> Any:
     except Exception as error:
         logging.getLogger("nnhal").exception("the compiler failed")
         return HalError(ErrorStatus.GENERAL_FAILURE, f"the compiler failed: {error!r}")
+
+
+def _give_back_memory() -> None:
+    """This process's copy of a model goes before the serving process loads its own."""
+    gc.collect(0)  # with the collector off, that is all that the model made
+    with contextlib.suppress(AttributeError):  # only glibc has it, or needs it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _limit_memory(nbytes: int) -> None:
