@@ -65,7 +65,7 @@ def ranked(scores: Array, candidates: Array) -> Array:
     """Best first, and equals in order. Sorting score and index as one integer beats a stable argsort."""
     bits: Array = (0 - scores[candidates]).view(np.int32).astype(np.int64)
     keys: Array = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) << 32 | candidates
-    return np.sort(keys) & 0xFFFFFFFF
+    return np.asarray(np.sort(keys) & 0xFFFFFFFF)
 
 
 def hard_survivors(boxes: Array, scores: Array, candidates: Array, iou_threshold: float) -> Survivors:
