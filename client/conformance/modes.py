@@ -49,6 +49,10 @@ class Trial:
         for timed in (False, True):
             self._execute(InlineArguments(self.case), ways, timed=timed)
 
+    def fenced(self) -> None:
+        # A fence that has already failed may not gate another run.
+        self.timed_and_not(Executor.fenced if self.case.expect_failure else Executor.fenced_twice)
+
     def open_shapes(self) -> None:
         if trial := self._derive(variants.with_open_outputs):
             trial._execute(InlineArguments(trial.case), _CALLS_AND_REUSABLE, timed=True)
@@ -132,7 +136,7 @@ MODES: dict[str, Callable[[Trial], None]] = {
     "supported": Trial.supported,
     "synchronous": lambda trial: trial.timed_and_not(Executor.synchronous),
     "burst": lambda trial: trial.timed_and_not(Executor.burst),
-    "fenced": lambda trial: trial.timed_and_not(Executor.fenced_twice),
+    "fenced": Trial.fenced,
     "reusable": lambda trial: trial.timed_and_not(Executor.reusable, Executor.reusable_fenced),
     "open-shapes": Trial.open_shapes,
     "short-output": Trial.short_output,
