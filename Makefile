@@ -38,6 +38,10 @@ test-onnx: $(READY)  ## Run all of ONNX's node tests, and MiniLM (a 90 MB downlo
 operators: $(READY)  ## Regenerate docs/operators.md
 	$(BIN)/python -m docs.operator_reference > docs/operators.md
 
+.PHONY: bench
+bench: $(READY)  ## Race Triton, which is installed in benchmarks/.peers; BENCH="--quick --only kws" does less
+	$(BIN)/python -m benchmarks.race $(BENCH)
+
 lock:  ## Resolve pyproject.toml into requirements.lock
 	$(BIN)/uv pip compile -q pyproject.toml --group dev --universal --python-version 3.11 \
 		--no-header --no-annotate -o requirements.lock

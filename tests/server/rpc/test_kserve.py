@@ -184,7 +184,7 @@ def test_the_native_client_opens_the_same_models(server):
             device.open("absent")
 
 
-@pytest.mark.parametrize("rows", [1, 1, 400_000, 2])
+@pytest.mark.parametrize("rows", [1, 400_000, 2])
 def test_inputs_go_by_name_in_any_order_and_size(client, rows):
     a, b = A.repeat(rows, 0), B.repeat(rows, 0)
     result = client.infer("arithmetic", tensors(b=b, a=a), request_id=f"r{rows}")
