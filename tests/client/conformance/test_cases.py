@@ -41,11 +41,12 @@ def test_selection_is_by_name_or_operation_and_repeats_with_its_seed():
         ({"isRelaxed": True}, 11.05, 11.07),
         ({"kind": "TENSOR_FLOAT16"}, 11.05, 11.07),
         ({"kind": "TENSOR_QUANT8_ASYMM"}, 10, 9),
+        ({"kind": "TENSOR_QUANT8_ASYMM", "name": "mobilenet_quantized"}, 14, 15),
         ({"kind": "TENSOR_INT32"}, 12, 13),
     ],
 )
 def test_tolerances(changes, near, far):
-    case = Case.from_record(addition("add", **changes))
+    case = Case.from_record(addition(**{"name": "add"} | changes))
     check_outputs(case, [np.array([near, 22], case.expected[0].dtype)])
     with pytest.raises(Mismatch, match="1 of 2 elements differ; at 0 expected 11"):
         check_outputs(case, [np.array([far, 22], case.expected[0].dtype)])
