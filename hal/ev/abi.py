@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from nnhal.hal.errors import concerning, require
+from nnhal.hal.errors import concerning, invalid, require
 from nnhal.hal.model import Bytes
 
 ABI_VERSION_V1 = 1
@@ -130,10 +130,15 @@ class EvTensorDesc:
         require(rank <= MAX_RANK, f"rank must be at most {MAX_RANK}, got {rank}")
         is_tiled = self.layout_kind == EvLayoutKind.TILED
         union = fit_tile(self.tile_sizes, rank) if is_tiled else self.strides_bytes
+        if self.layout_kind == EvLayoutKind.STRIDED and not union:
+            union = contiguous_strides(self.sizes, elem_size_bytes(self.dtype))
         lists = [[*each, *[0] * (MAX_RANK - len(each))] for each in (self.axis_semantics, self.sizes, union)]
         tail = (self.tile_align_bytes, self.flags) if is_tiled else (0, 0)
         head = (self.dtype, self.layout_kind, self.addr, self.nbytes, rank)
-        return _DESCRIPTOR.pack(*head, *lists[0], *lists[1], *lists[2], *tail)
+        try:
+            return _DESCRIPTOR.pack(*head, *lists[0], *lists[1], *lists[2], *tail)
+        except struct.error as error:
+            raise invalid(f"the descriptor does not fit its struct: {error}") from error
 
     @staticmethod
     def unpack(data: Bytes) -> "EvTensorDesc":

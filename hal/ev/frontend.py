@@ -76,6 +76,10 @@ def with_preprocess(model: Model, preprocess: Preprocess) -> tuple[Model, FrameM
     with concerning(f"input {image.name!r}"):
         fields = _payload_fields(image, preprocess, "RGB" if is_encoded else preprocess.format)
         stage = PreprocStage(FAMILIES["preproc"], CvuStagePayload(**fields), ["uint8"])
+    if preprocess.size and stage.source.is_yuv:
+        require(
+            preprocess.size[1] % 2 == 0, f"{stage.source.name} needs an even height, got {preprocess.size}"
+        )
 
     def supply(value: Value) -> Any:
         if value is not image:

@@ -73,13 +73,24 @@ _CORNERS = {
 }
 
 
+class Planes(NamedTuple):
+    """Distances in bytes within a frame. All but the first matter only for YUV."""
+
+    pitch: int
+    u_start: int
+    v_start: int
+    chroma_pitch: int
+    chroma_step: int
+    rows_per_chroma: int
+
+
 @dataclass(frozen=True, slots=True)
 class Frame:
     """Where a picture lies in the input's bytes."""
 
     width: int
     height: int
-    pitch: int
+    planes: Planes
     offset: int
     nbytes: int  # to the next frame
 
@@ -199,7 +210,12 @@ class PreprocStage(Stage):
             f"{self.input_name} is short: {self.batch} x {width}x{height} {source.name} at offset {offset} "
             f"needs {offset + self.batch * nbytes} bytes, got {math.prod(shape)}",
         )
-        return Frame(width, height, pitch, offset, nbytes)
+        luma = pitch * height
+        if source is _I420:
+            planes = Planes(pitch, luma, luma + luma // 4, pitch // 2, 1, 2)
+        else:
+            planes = Planes(pitch, luma, luma + 1, pitch, 2, 1 if source.name == "NV16" else 2)
+        return Frame(width, height, planes, offset, nbytes)
 
     def place(self, width: int, height: int) -> Placement:
         """Where a picture of this size goes."""

@@ -20,6 +20,7 @@ from nnhal.hal.tensor import Array, dtype_named
 from nnhal.server.kernels.ev.jit import kernel, reads, writes
 
 _COPIED_AS = {1: "int8", 2: "int16", 4: "int32"}
+_FEW = 4  # A run this short, such as an RGB pixel, is moved with narrower vectors.
 
 
 def mover(conversion: Conversion) -> Callable[[Sequence[Block]], Callable[[Array, Array], None]]:
@@ -90,11 +91,17 @@ def _walker(source_name: str, target_name: str) -> Any:
                 origin += index * loops[axis, 1]
                 destination += index * loops[axis, 2]
             for row in range(rows):
+                if channels <= _FEW and width == LANES:
+                    for run in range(runs):
+                        here = origin + row * from_row + run * from_run
+                        there = destination + row * to_row + run * to_run
+                        _move(source_name, target_name, _FEW, here, there, channels, settings)
+                    continue
                 for run in range(runs):
                     here = origin + row * from_row + run * from_run
                     there = destination + row * to_row + run * to_run
                     for _ in range(groups):
-                        _move(source_name, target_name, here, there, LANES, settings)
+                        _move(source_name, target_name, LANES, here, there, LANES, settings)
                         here += from_group
                         there += to_group
                     # The last few channels together, or all of them singly if they are not adjacent.
@@ -102,7 +109,7 @@ def _walker(source_name: str, target_name: str) -> Any:
                     while c < rest:
                         near = here + (c >> 4) * from_group + (c & 15) * from_step
                         far = there + (c >> 4) * to_group + (c & 15) * to_step
-                        _move(source_name, target_name, near, far, min(width, rest), settings)
+                        _move(source_name, target_name, LANES, near, far, min(width, rest), settings)
                         c += width
 
     walk.__qualname__ = f"{source_name}_to_{target_name}"  # which names its symbol and its cache files
@@ -111,54 +118,48 @@ def _walker(source_name: str, target_name: str) -> Any:
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def _move(typing: Any, source: Any, target: Any, here: Any, there: Any, count: Any, settings: Any) -> Any:
-    """Loads up to 16 elements from one address, converts them, and stores them at another."""
+def _move(
+    typing: Any, source: Any, target: Any, width: Any, here: Any, there: Any, count: Any, settings: Any
+) -> Any:
+    """Loads `count` of `width` elements from one address, converts them, and stores them at another."""
     names = source.literal_value, target.literal_value
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        here, there, count, settings = arguments[2:]
+        here, there, count, settings = arguments[3:]
         from_plane, to_plane, *numbers = cgutils.unpack_tuple(builder, settings)
-        lanes = _Lanes(builder, count)
+        lanes = _Lanes(builder, width.literal_value, count)
         bits = lanes.load(here, from_plane, dtype_named(names[0]).itemsize)
         lanes.store(there, to_plane, lanes.convert(bits, *names, *numbers))
 
-    return types.void(source, target, types.int64, types.int64, types.int64, settings), emit
-
-
-def _vector(element: Any) -> Any:
-    return ir.VectorType(element, LANES)
-
-
-def _integers(bits: int) -> Any:
-    return _vector(ir.IntType(bits))
-
-
-_BYTES, _WORDS, _FLOATS, _DOUBLES = (
-    _integers(8),
-    _integers(32),
-    _vector(ir.FloatType()),
-    _vector(ir.DoubleType()),
-)
+    return types.void(source, target, width, types.int64, types.int64, types.int64, settings), emit
 
 
 class _Lanes:
-    """Emits instructions on 16 lanes, of which only the first `count` touch memory."""
+    """Emits instructions on `width` lanes, of which only the first `count` touch memory."""
 
-    def __init__(self, builder: Any, count: Any) -> None:
-        self.builder = builder
+    def __init__(self, builder: Any, width: int, count: Any) -> None:
+        self.builder, self.width = builder, width
+        self.bytes, self.words = self.integers(8), self.integers(32)
+        self.floats, self.doubles = self.vector(ir.FloatType()), self.vector(ir.DoubleType())
         limit = self.splat(builder.trunc(count, ir.IntType(8)))
-        self.mask = builder.icmp_unsigned("<", _BYTES(list(range(LANES))), limit)
+        self.mask = builder.icmp_unsigned("<", self.bytes(list(range(width))), limit)
+
+    def vector(self, element: Any) -> Any:
+        return ir.VectorType(element, self.width)
+
+    def integers(self, bits: int) -> Any:
+        return self.vector(ir.IntType(bits))
 
     def splat(self, scalar: Any) -> Any:
-        vector = self.builder.insert_element(_vector(scalar.type)(None), scalar, ir.IntType(32)(0))
-        return self.builder.shuffle_vector(vector, vector, _WORDS(0))
+        vector = self.builder.insert_element(self.vector(scalar.type)(None), scalar, ir.IntType(32)(0))
+        return self.builder.shuffle_vector(vector, vector, self.words(0))
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
 
     def load(self, address: Any, plane: Any, size: int) -> Any:
-        b, kind = self.builder, _integers(8 * size)
+        b, kind = self.builder, self.integers(8 * size)
         result = cgutils.alloca_once(b, kind)
         with b.if_else(b.icmp_signed("==", plane, plane.type(1))) as (whole, in_planes):
             with whole:
@@ -166,7 +167,7 @@ class _Lanes:
             with in_planes:
                 bits = kind(0)
                 for byte in range(size):
-                    part = self._load(b.add(address, b.mul(plane, plane.type(byte))), _BYTES)
+                    part = self._load(b.add(address, b.mul(plane, plane.type(byte))), self.bytes)
                     bits = b.or_(bits, b.shl(b.zext(part, kind), kind(8 * byte)))
                 b.store(bits, result)
         return b.load(result)
@@ -178,17 +179,17 @@ class _Lanes:
                 self._store(address, bits)
             with in_planes:
                 for byte in range(bits.type.element.width // 8):
-                    part = b.trunc(b.lshr(bits, bits.type(8 * byte)), _BYTES)
+                    part = b.trunc(b.lshr(bits, bits.type(8 * byte)), self.bytes)
                     self._store(b.add(address, b.mul(plane, plane.type(byte))), part)
 
     def _load(self, address: Any, kind: Any) -> Any:
         pointer = self.builder.inttoptr(address, kind.as_pointer())
-        name = f"llvm.masked.load.v16{kind.element}.p0"
+        name = f"llvm.masked.load.v{self.width}{kind.element}.p0"
         return self.call(name, kind, pointer, ir.IntType(32)(1), self.mask, kind(0))
 
     def _store(self, address: Any, bits: Any) -> None:
         pointer = self.builder.inttoptr(address, bits.type.as_pointer())
-        name = f"llvm.masked.store.v16{bits.type.element}.p0"
+        name = f"llvm.masked.store.v{self.width}{bits.type.element}.p0"
         self.call(name, ir.VoidType(), bits, pointer, ir.IntType(32)(1), self.mask)
 
     def convert(self, bits: Any, source: str, target: str, scale: Any, zero_point: Any, rounding: Any) -> Any:
@@ -197,37 +198,37 @@ class _Lanes:
         if source == target:
             return bits
         if source == "bfloat16":
-            return b.shl(b.zext(bits, _WORDS), _WORDS(16))
+            return b.shl(b.zext(bits, self.words), self.words(16))
         if target == "bfloat16":
             return self._to_bfloat16(bits)
         # float32 holds every sum with a zero point exactly, unless the integers have 32 bits.
-        exact = _DOUBLES if "int32" in (source, target) else _FLOATS
+        exact = self.doubles if "int32" in (source, target) else self.floats
         offset = self.splat(b.fptrunc(zero_point, exact.element))
         if source == "float32":
-            steps = self._round(b.fmul(b.bitcast(bits, _FLOATS), self.splat(scale)), rounding)
+            steps = self._round(b.fmul(b.bitcast(bits, self.floats), self.splat(scale)), rounding)
             return self._saturate(b.fadd(b.fpext(steps, exact), offset), target)
         steps = b.fsub((b.uitofp if source == "uint8" else b.sitofp)(bits, exact), offset)
-        real = b.fmul(b.fptrunc(steps, _FLOATS), self.splat(scale))
+        real = b.fmul(b.fptrunc(steps, self.floats), self.splat(scale))
         if target == "float16":
-            return b.bitcast(b.fptrunc(real, _vector(ir.HalfType())), _integers(16))
-        return b.bitcast(real, _WORDS)
+            return b.bitcast(b.fptrunc(real, self.vector(ir.HalfType())), self.integers(16))
+        return b.bitcast(real, self.words)
 
     def _to_bfloat16(self, bits: Any) -> Any:
         """Rounds to nearest even. A NaN keeps only its sign."""
-        b, real = self.builder, self.builder.bitcast(bits, _FLOATS)
-        high = b.lshr(bits, _WORDS(16))
-        rounded = b.lshr(b.add(b.add(bits, _WORDS(0x7FFF)), b.and_(high, _WORDS(1))), _WORDS(16))
-        nan = b.or_(b.and_(high, _WORDS(0x8000)), _WORDS(0x7FC0))
-        return b.trunc(b.select(b.fcmp_unordered("uno", real, real), nan, rounded), _integers(16))
+        b, real = self.builder, self.builder.bitcast(bits, self.floats)
+        high = b.lshr(bits, self.words(16))
+        rounded = b.lshr(b.add(b.add(bits, self.words(0x7FFF)), b.and_(high, self.words(1))), self.words(16))
+        nan = b.or_(b.and_(high, self.words(0x8000)), self.words(0x7FC0))
+        return b.trunc(b.select(b.fcmp_unordered("uno", real, real), nan, rounded), self.integers(16))
 
     def _round(self, real: Any, rounding: Any) -> Any:
         """NaN becomes 0."""
         b = self.builder
-        real = b.select(b.fcmp_unordered("uno", real, real), _FLOATS(0.0), real)
+        real = b.select(b.fcmp_unordered("uno", real, real), self.floats(0.0), real)
         result = real
         for code, name in enumerate(("trunc", "rint", "ceil", "floor")):
             chosen = b.icmp_signed("==", rounding, rounding.type(code))
-            result = b.select(chosen, self.call(f"llvm.{name}.v16f32", _FLOATS, real), result)
+            result = b.select(chosen, self.call(f"llvm.{name}.v{self.width}f32", self.floats, real), result)
         return result
 
     def _saturate(self, steps: Any, target: str) -> Any:
@@ -235,4 +236,4 @@ class _Lanes:
         for comparison, limit in ((">", limits.min), ("<", limits.max)):
             bound = steps.type(float(limit))
             steps = b.select(b.fcmp_ordered(comparison, steps, bound), steps, bound)
-        return b.trunc(b.fptosi(steps, _WORDS), _integers(limits.bits))
+        return b.trunc(b.fptosi(steps, self.words), self.integers(limits.bits))

@@ -4,7 +4,7 @@ The picture is drawn, as bytes, on a canvas whose padding never changes. Normali
 one table of 256 entries for each channel, and the layout plan takes the canvas to the result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -22,8 +22,6 @@ _INTERPOLATIONS = {
     "BICUBIC": cv2.INTER_CUBIC,
     "INTERAREA": cv2.INTER_AREA,
 }
-# Converting a sampled pixel costs about this many times what OpenCV spends on each pixel of a whole frame.
-_COST_OF_A_SAMPLE = 2
 
 
 class Preproc:
@@ -40,33 +38,24 @@ class Preproc:
         self.is_direct = stage.is_plain_hwc  # whether a finished canvas is a frame of the result
         if not self.is_direct:
             self.lay_out = mover(Conversion(stage.element, stage.element), EvRunTarget.EV74)(stage.blocks)
-        self.sampling = None
+        self.sampler = None
         if stage.source.is_yuv and stage.target.channels == 3 and stage.scaling in ("BILINEAR", "NEAREST"):
-            from nnhal.server.kernels.ev import sampling
+            from nnhal.server.kernels.ev.sampling import Sampler
 
-            self.sampling = sampling
+            self.sampler = Sampler
 
     def plan(self, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
         stage = self.stage
         self.frame = frame = stage.frame(shapes[0])
         self.place = x, y, width, height = stage.place(frame.width, frame.height)
         self.window = np.s_[y : y + height, x : x + width]
-        self.draw, scratch = (
-            self._draw,
-            np.empty((frame.height, frame.width, 3 * stage.source.is_yuv), np.uint8),
-        )
-        if self.sampling and width <= frame.width and height <= frame.height:
-            columns = self.sampling.taps(frame.width, width, nearest=stage.scaling == "NEAREST")
-            rows = self.sampling.taps(frame.height, height, nearest=stage.scaling == "NEAREST")
-            if _COST_OF_A_SAMPLE * columns[0].size * rows[0].size < frame.width * frame.height:
-                self.taps = (*columns, *rows)
-                self.draw, scratch = self._draw_sampled, np.zeros((7, width), np.int32)
-        # Where each plane starts, as shrink_yuv takes it.
-        pitch, luma = frame.pitch, frame.pitch * frame.height
-        if stage.source.name == "I420":
-            self.planes = (pitch, luma, luma + luma // 4, pitch // 2, 1, 1)
+        self.draw: Callable[[Array, Array, Array], None] = self._draw
+        is_nearest, is_bgr = stage.scaling == "NEAREST", stage.target.name == "BGR"
+        sampler = self.sampler and self.sampler(frame, self.place, nearest=is_nearest, is_bgr=is_bgr)
+        if sampler and sampler.pays:
+            self.draw, scratch = sampler, np.zeros(sampler.scratch_shape, np.int32)
         else:
-            self.planes = (pitch, luma, luma + 1, pitch, 2, int(stage.source.name == "NV12"))
+            scratch = np.empty((frame.height, frame.width, 3 if stage.source.is_yuv else 0), np.uint8)
         canvas = np.full(
             (stage.height, stage.width, stage.target.channels), stage.payload.pad_value, np.uint8
         )
@@ -88,11 +77,6 @@ class Preproc:
     def _look_up(self, pixels: Array, into: Array | None) -> Array:
         return np.asarray(cv2.LUT(pixels, self.table, into)).reshape(pixels.shape)
 
-    def _draw_sampled(self, frame: Array, canvas: Array, scratch: Array) -> None:
-        assert self.sampling
-        rows, is_bgr = canvas.reshape(len(canvas), -1), self.stage.target.name == "BGR"
-        self.sampling.shrink_yuv(frame, self.planes, *self.taps, rows, *self.place[:2], is_bgr, scratch)
-
     def _draw(self, frame: Array, canvas: Array, scratch: Array) -> None:
         stage, (_, _, width, height) = self.stage, self.place
         colours, wanted, window = stage.source.name, stage.target.name, canvas[self.window]
@@ -100,7 +84,7 @@ class Preproc:
             colours = "RGB" if wanted == "GRAY" else wanted
             image = self._from_yuv(frame, colours, scratch)
         else:
-            image = self._plane(frame, 0, self.frame.pitch, 1, 1, stage.source.channels)
+            image = self._plane(frame, 0, self.frame.planes.pitch, 1, 1, stage.source.channels)
         # Going gray rounds, so it must come first. Reordering or repeating channels is cheaper afterwards.
         if wanted == "GRAY" != colours:
             image, colours = cv2.cvtColor(image, getattr(cv2, f"COLOR_{colours}2GRAY")), wanted
@@ -115,7 +99,7 @@ class Preproc:
             window[...] = image.reshape(window.shape)
 
     def _from_yuv(self, frame: Array, colours: str, into: Array) -> Array:
-        pitch, u_start, v_start, chroma_pitch = self.planes[:4]
+        pitch, u_start, v_start, chroma_pitch = self.frame.planes[:4]
         luma, layout = self._plane(frame, 0, pitch, 1, 1, 1), self.stage.source.name
         if layout == "NV16":
             packed = cv2.merge([luma, self._plane(frame, u_start, pitch, 1, 1, 1)])
