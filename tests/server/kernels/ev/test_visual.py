@@ -118,6 +118,10 @@ def test_pyramid(shape):
     np.testing.assert_array_equal(half, halved(image))
 
 
+def pyramids_of(before, after, levels):
+    return [(before, after), *(pyramids_of(halved(before), halved(after), levels - 1) if levels else ())]
+
+
 def tracked(pyramids, q, h):
     """One point, step by step in float64."""
 
@@ -165,7 +169,12 @@ def test_klt_recovers_a_sub_pixel_shift_of_a_photo(device, photo, shift):
     inner = ((points >= 130) & (points < np.array(photo.shape[::-1]) - 140)).all(1)
     assert inner.sum() > 50
     assert found[inner].all()
-    assert np.hypot(*(moved[0] - points - shift)[found].T).max() < 0.15
+    errors = np.hypot(*(moved[0] - points - shift)[found].T)
+    assert np.percentile(errors, 99) < 0.15
+    # Bilinear sampling biases the odd point further, and by just as much in float64.
+    pyramids = pyramids_of(photo, shifted(photo, shift), 3)
+    for point, result in zip(points[found][errors >= 0.15], moved[0][found][errors >= 0.15], strict=True):
+        np.testing.assert_allclose(result, tracked(pyramids, point, 10)[:2], atol=0.001)
     np.testing.assert_array_equal(moved[0][~found], points[~found])
 
 
@@ -176,9 +185,7 @@ def test_klt_follows_its_definition(levels, half):
     after = shifted(before, (1.25, -0.5))
     points = np.random.default_rng(0).integers(-3, 150, (200, 2), np.int32)
     points[:2] = [(2**31 - 1, 50), (50, -(2**31))]
-    pyramids = [(before, after)]
-    for _ in range(levels):
-        pyramids.append(tuple(map(halved, pyramids[-1])))
+    pyramids = pyramids_of(before, after, levels)
     expected = np.array([tracked(pyramids, point.astype(int), half) for point in points])
 
     attributes = {"num_points": 200, "max_level": levels, "win_half": half, "fast_threshold": 3}
