@@ -12,6 +12,7 @@ from nnhal.client.model_handle import ModelHandle
 from nnhal.client.pending import Pending
 from nnhal.client.promise import unavailable
 from nnhal.client.remote import Holding
+from nnhal.client.shedding import Shedder
 from nnhal.hal import ErrorStatus, HalError, TensorInfo
 from nnhal.hal.errors import invalid
 from nnhal.protos.v1 import prepared_model_pb2 as pb
@@ -30,6 +31,7 @@ class BurstPump:
         self.closing = False
         self._model = model
         self.stateful = stateful
+        self._shedder = Shedder()
         self._running = False
         self._refusal: HalError | None = None  # why it takes no more calls
 
@@ -39,6 +41,12 @@ class BurstPump:
         self.runtime.spawn(self._run())
 
     def submit(self, call: Pending[Any]) -> None:
+        if call.deadline < math.inf and (stream := self.stream) and not (self.stateful or self._refusal):
+            ahead = len(self.queue) + len(stream.sent)
+            if not self._shedder.admits(call, ahead):
+                message = f"the deadline cannot be met behind the burst's {ahead} unanswered calls"
+                call.settle(HalError(ErrorStatus.MISSED_DEADLINE_TRANSIENT, message))
+                return
         with self.lock:
             if self._refusal:
                 raise self._refusal.copy()

@@ -29,6 +29,10 @@ _WINDOW_BYTES = 48 * 2**20
 _FRAME_CALLS = 32
 _FRAME_BYTES = 512 * 1024
 _FRAME_OVERHEAD = 4096
+# A frame costs the server more than a small call does. So behind a queue, small calls wait for company.
+_QUEUE_CALLS = 16
+_SMALL_CALL_BYTES = 16 * 1024
+_GATHER_SECONDS = 0.001
 
 
 class BurstStream:
@@ -41,6 +45,7 @@ class BurstStream:
         self._pump = pump
         self._opening = pb.BurstFrame(burst=handle).SerializeToString()
         self._ids = itertools.count(1)
+        self._last_frame_at = 0.0
         # Each of these has a single writer.
         self._bytes_sent = self._bytes_answered = 0
 
@@ -74,13 +79,25 @@ class BurstStream:
                 and len(self.sent) < _WINDOW_CALLS
                 and self._bytes_sent - self._bytes_answered < _WINDOW_BYTES
             ):
-                if calls := self._take():
+                if pause := self._time_to_gather():
+                    await self.bell.wait(pause)
+                elif calls := self._take():
                     return self._encode(calls)
             elif pump.closing and not pump.queue:
                 break
             else:
                 await self.bell.wait()
         return None
+
+    def _time_to_gather(self) -> float:
+        unanswered = len(self.sent)
+        if (
+            unanswered < _QUEUE_CALLS
+            or len(self._pump.queue) >= min(unanswered // 4, _FRAME_CALLS)
+            or self._bytes_sent - self._bytes_answered > unanswered * _SMALL_CALL_BYTES
+        ):
+            return 0.0
+        return max(self._last_frame_at + _GATHER_SECONDS - time.monotonic(), 0.0)
 
     def _take(self) -> list[Pending[Any]]:
         """The calls at the head of the queue that can share a frame, less those not worth sending."""
@@ -107,6 +124,7 @@ class BurstStream:
                 calls.append(call)
                 nbytes += call.nbytes
         self._bytes_sent += nbytes
+        self._last_frame_at = now
         if dropped:
             try:
                 self.link.check_size(dropped.nbytes + _FRAME_OVERHEAD)

@@ -109,10 +109,10 @@ class Doorbell:
                 return
             waiter.wake()
 
-    async def wait(self) -> None:
+    async def wait(self, timeout: float | None = None) -> None:
         self._waiters.append(waiter := self._runtime.waiter())
         if not self._rung:
-            await waiter.wait(None)
+            await waiter.wait(timeout)
         self._waiters.clear()
         self._rung = False
 
