@@ -93,6 +93,7 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 @click.option("--timeout", type=_time, metavar="TIME", help="Each request's deadline.")
 @click.option("--priority", type=click.Choice(Priority, case_sensitive=False), default="medium")
 @click.option("--max-batch", default=0, help="Lets the server stack this many requests.")
+@click.option("--signature", help="Which of a .tflite file's signatures to run.")
 @click.option("--max-p99", type=_milliseconds, metavar="TIME", help="A bound, such as 20ms.")
 @click.option("--min-throughput", type=click.FloatRange(min=0), metavar="R", help="A bound.")
 @click.option(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nnhal.hal import Priority
 from nnhal.hal.errors import require
+from nnhal.hal.ev.frontend import Preprocess
 from nnhal.hal.tensor import Array
 
 PROTOCOLS = ("burst", "single", "kserve", "kserve-stream")
@@ -25,12 +26,18 @@ class Workload:
     timeout: float | None = None
     priority: Priority = Priority.MEDIUM
     max_batch: int = 0
+    signature: str | None = None
+    preprocess: Preprocess | None = None
     connections: int = 1  # in all; each process has at least one
     processes: int = 1
 
     def __post_init__(self) -> None:
         require(self.protocol in PROTOCOLS, f"the protocol must be one of {PROTOCOLS}, got {self.protocol!r}")
         require(not self.kserve or isinstance(self.model, str), "KServe takes the name of a served model")
+        require(
+            not (isinstance(self.model, str) and (self.signature or self.preprocess)),
+            "a signature or preprocessing needs a model file",
+        )
         require(not (self.kserve and self.max_batch), "KServe has no way to ask for a batch size")
         require(
             self.timeout is None or 0 < self.timeout <= 3600, "the timeout must be above 0, up to an hour"

@@ -69,11 +69,17 @@ class _NativeSender(Sender):
 
     async def open(self) -> None:
         device = await Device[Asyncio]._connect(self._runtime, self._endpoint, CONNECT_TIMEOUT)
-        model, priority, max_batch = self._workload.model, self._workload.priority, self._workload.max_batch
-        if isinstance(model, str):
-            self._model = await device.open(model, priority=priority, max_batch=max_batch)
+        work = self._workload
+        if isinstance(work.model, str):
+            self._model = await device.open(work.model, priority=work.priority, max_batch=work.max_batch)
         else:
-            self._model = await device.prepare(model, priority=priority, max_batch=max_batch)
+            self._model = await device.prepare(
+                work.model,
+                priority=work.priority,
+                max_batch=work.max_batch,
+                signature=work.signature,
+                preprocess=work.preprocess,
+            )
         self.inputs = self._model.inputs
 
 
