@@ -144,7 +144,7 @@ class Quantization:
         scale, zero_point = self._broadcast(real.ndim)
         limits = np.iinfo(np.dtype(dtype).str)
         with np.errstate(over="ignore"):
-            steps = np.asarray(real / scale, np.float32 if limits.bits <= 16 else np.float64)
+            steps: Array = np.asarray(real / scale, np.float32 if limits.bits <= 16 else np.float64)
         if np.isnan(steps.min(initial=0)):
             steps[np.isnan(steps)] = 0
         if limits.bits > 8:

@@ -12,6 +12,9 @@ tensor reaches a rule as a Value and a kernel as an array. `node` and `payload` 
 `**rest` takes every other operand. Several outputs are returned as a list.
 """
 
+# Otherwise each closure of each operation would evaluate its annotations, and keep them.
+from __future__ import annotations
+
 import dataclasses
 import functools
 import inspect
@@ -31,7 +34,7 @@ from nnhal.hal.tensor import Array, Quantization, Shape, TensorInfo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-OPERATORS: dict[str, "Operator"] = {}
+OPERATORS: dict[str, Operator] = {}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -59,7 +62,7 @@ class Operator:
     # Whether equal inputs give equal outputs, so that constants may be folded.
     pure: bool = True
 
-    def __reduce__(self) -> tuple[Callable[[str], "Operator"], tuple[str]]:
+    def __reduce__(self) -> tuple[Callable[[str], Operator], tuple[str]]:
         from nnhal.hal.ops import find_operator
 
         return find_operator, (self.name,)
@@ -123,7 +126,8 @@ class Operator:
         def call(inputs: Sequence[Any]) -> list[Array]:
             arguments = settled.copy()
             for name, position, is_scalar in fed:
-                if (given := inputs[position]) is not None:
+                given: Any = inputs[position]
+                if given is not None:
                     arguments[name] = given.item() if is_scalar else given
             result = function(**arguments)
             return result[: len(node.outputs)] if isinstance(result, list) else [result]

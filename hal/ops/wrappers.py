@@ -4,6 +4,9 @@ A signature opts in by naming its operands: `fused` is a FusedActivationFunc for
 is the layout of the `[nhwc]` tensors, and an int32 `bias` has the scale of input 0 times that of input 1.
 """
 
+# Otherwise each closure of each operation would evaluate its annotations, and keep them.
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias

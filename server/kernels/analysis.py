@@ -25,11 +25,11 @@ def too_large(what: object, nbytes: int, limit: int) -> HalError:
 
 
 def check_values(values: Sequence[Value], max_tensor_bytes: int) -> None:
-    """An open extent counts as 1, the least that holds anything. Constants count as part of the model."""
+    """Constants are exempt: they count as part of the model."""
     for value in values:
         if value.dtype is OPAQUE:
             raise invalid("an operand's type belongs to an extension that this device does not have")
-        if value.data is None and value.shape and (nbytes := _nbytes(value, 1)) > max_tensor_bytes:
+        if value.data is None and value.shape and (nbytes := _least_bytes(value)) > max_tensor_bytes:
             raise too_large(f"a tensor {value.info}", nbytes, max_tensor_bytes)
 
 
@@ -111,14 +111,14 @@ class _Wired(Protocol):
     def outputs(self) -> Sequence[Value]: ...
 
 
-def peak_bytes(nodes: Sequence[_Wired], outputs: Sequence[Value], batch: int = 1) -> int:
-    """The most that is alive at once of what `nodes` make. An open first extent counts as `batch`."""
-    alive = {value: _nbytes(value, batch) for value in outputs}
+def peak_bytes(nodes: Sequence[_Wired], outputs: Sequence[Value]) -> int:
+    """The most that is alive at once of what `nodes` make."""
+    alive = {value: _least_bytes(value) for value in outputs}
     peak = total = sum(alive.values())
     for node in reversed(nodes):
         for value in (*node.inputs, *node.outputs):
             if value.data is None and value not in alive:
-                alive[value] = _nbytes(value, batch)
+                alive[value] = _least_bytes(value)
                 total += alive[value]
         peak = max(peak, total)
         for value in node.outputs:
@@ -126,8 +126,6 @@ def peak_bytes(nodes: Sequence[_Wired], outputs: Sequence[Value], batch: int = 1
     return peak
 
 
-def _nbytes(value: Value, batch: int) -> int:
-    shape = value.shape or ()
-    if None in shape:
-        shape = tuple([(1 if axis else batch) if each is None else each for axis, each in enumerate(shape)])
-    return math.prod(shape) * value.dtype.itemsize  # type: ignore[arg-type]
+def _least_bytes(value: Value) -> int:
+    """An open extent counts as 1, the least that holds anything."""
+    return math.prod([extent for extent in value.shape or () if extent is not None]) * value.dtype.itemsize

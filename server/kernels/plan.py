@@ -1,6 +1,5 @@
 """A compiled graph: a short loop over steps, each of which an engine or a numpy kernel runs."""
 
-import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,14 +10,9 @@ import numpy as np
 
 from nnhal.hal.enums import ErrorStatus
 from nnhal.hal.errors import HalError, invalid
-from nnhal.hal.graph import Node, Value
-from nnhal.hal.ops.context import OpContext
-from nnhal.hal.tensor import Array, Shape, fits, format_shape, known
-from nnhal.server.kernels.analysis import output_shapes, too_large
+from nnhal.hal.graph import Value
+from nnhal.hal.tensor import Array, Shape, fits, format_shape
 from nnhal.server.kernels.contract import CompileOptions, Instance, Reserve, Run, Segment
-
-# A result whose size was not known at preparation is claimed from the budget if it is this large.
-_SMALLEST_CLAIM = 2**20
 
 
 @dataclass
@@ -80,67 +74,6 @@ class EngineUnit:
 
     def instantiate(self, host: Host) -> Instance:
         return self.segment.instantiate(host.threads)
-
-
-@dataclass(eq=False)
-class NumpyUnit:
-    node: Node
-    settled: bool
-
-    def instantiate(self, host: Host) -> Instance:
-        node = self.node
-        kernel = node.operator.kernel(node)
-        context = OpContext(node=node, inputs=[], outputs=[])
-        declared = [value.shape for value in node.outputs]
-        # A request may omit any input, and then the shape rule must look again.
-        fed = [index for index, value in enumerate(node.inputs) if value.data is None and not value.omitted]
-        trusted = self.settled and any(value.nbytes for value in node.outputs)
-
-        def compute(inputs: Sequence[Array | None], shapes: Sequence[Shape | None]) -> list[Array]:
-            context.inputs = list(inputs)
-            try:
-                kernel(context)
-                outputs = [np.asarray(array, order="C") for array in context.outputs]
-            finally:
-                context.inputs, context.outputs = [], []
-            check_shapes("output", outputs, shapes)
-            return outputs
-
-        def check_and_compute(inputs: Sequence[Array | None]) -> list[Array]:
-            shapes = output_shapes(node, node.operator.infer_from(node, inputs))
-            sizes = _sizes(node, shapes, host.options.max_tensor_bytes)
-            if all(size == 0 for size in sizes):
-                return [np.empty(known(s) or (), x.dtype) for s, x in zip(shapes, node.outputs, strict=True)]
-            claims = [
-                host.reserve(size) if size and size >= _SMALLEST_CLAIM and value.nbytes is None else None
-                for size, value in zip(sizes, node.outputs, strict=True)
-            ]
-            outputs = compute(inputs, shapes)
-            for array, claim in zip(outputs, claims, strict=True):
-                if claim is not None:
-                    hold(array, claim)
-            return outputs
-
-        def step(inputs: Sequence[Array | None], run: Run) -> list[Array]:
-            try:
-                if trusted and all(inputs[index] is not None for index in fed):
-                    return compute(inputs, declared)
-                return check_and_compute(inputs)
-            except Exception as error:
-                raise as_hal_error(error, node) from error
-
-        return step
-
-
-def _sizes(node: Node, shapes: Sequence[Shape | None], limit: int) -> list[int | None]:
-    sizes = []
-    for value, shape in zip(node.outputs, shapes, strict=True):
-        dims = known(shape)
-        size = None if dims is None else math.prod(dims) * value.dtype.itemsize
-        if size and size > limit:
-            raise too_large(f"a tensor {value.dtype}{format_shape(shape)}", size, limit)
-        sizes.append(size)
-    return sizes
 
 
 class Plan:

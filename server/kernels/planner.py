@@ -12,13 +12,13 @@ from nnhal.hal.graph import Graph, Node, Value
 from nnhal.hal.ops.control import IF, subgraphs
 from nnhal.hal.structs import Partition
 from nnhal.hal.tensor import Array
-from nnhal.server.kernels.analysis import constant_bytes, is_open, peak_bytes, too_large
+from nnhal.server.kernels.analysis import constant_bytes, peak_bytes, too_large
 from nnhal.server.kernels.contract import CompileOptions, Instance, Run
 from nnhal.server.kernels.control_flow import Callee, IfUnit, WhileUnit
+from nnhal.server.kernels.numpy_unit import NumpyUnit
 from nnhal.server.kernels.placement import (
     DEFERRED,
     FOLDED,
-    LITERT,
     NUMPY,
     ONNX_RUNTIME,
     PLAN,
@@ -26,7 +26,7 @@ from nnhal.server.kernels.placement import (
     load_engine,
     place,
 )
-from nnhal.server.kernels.plan import EngineUnit, Host, NumpyUnit, Plan, Step, Unit
+from nnhal.server.kernels.plan import EngineUnit, Host, Plan, Step, Unit
 
 MAX_SPECIALIZATIONS = 8  # for each instance
 _BYTES_PER_NODE = 2048  # of Python objects, where a unit keeps its part of the graph
@@ -66,7 +66,7 @@ def compile_graph(placement: Placement, options: CompileOptions, callees: Mappin
             held += [value for node in nodes for value in node.inputs]
             compiled.nbytes += _BYTES_PER_NODE * len(nodes)
         if engine == NUMPY:
-            steps += [Step(NumpyUnit(x, x in placement.settled), x.inputs, x.outputs) for x in nodes]
+            steps += [Step(NumpyUnit(x, settled=x in placement.settled), x.inputs, x.outputs) for x in nodes]
             scratch = max(scratch, *map(_scratch_bytes, nodes))
             compiled.instance_bytes += sum(map(_converted_bytes, nodes))
         elif engine == PLAN:
@@ -140,15 +140,10 @@ def _converted_bytes(node: Node) -> int:
 
 def _is_steady(placement: Placement) -> bool:
     """Whether input shapes alone decide how long an execution takes. Deferred operations are judged apart."""
-    for node, (engine, _) in placement.sites.items():
-        if engine in (PLAN, ONNX_RUNTIME):
-            return False
-        if engine != DEFERRED and node not in placement.settled:
-            # LiteRT's own operators leave a batch open even when it is known.
-            shapes = [value.shape for value in node.outputs if is_open(value)]
-            if engine != LITERT or not all(shape and shape[1:] and None not in shape[1:] for shape in shapes):
-                return False
-    return True
+    return all(
+        engine in (DEFERRED, FOLDED) or (node in placement.settled and engine not in (PLAN, ONNX_RUNTIME))
+        for node, (engine, _) in placement.sites.items()
+    )
 
 
 def _partition(engine: str, nodes: Sequence[Node], note: str) -> Partition:
@@ -215,9 +210,7 @@ class DeferredUnit:
         placement = place(self.graph.copy(shapes), options, may_defer=False)
         if placement.refusals:
             raise refuse(list(placement.refusals.values()))
-        pairs = zip(self.graph.inputs, shapes, strict=True)
-        batch = max((shape[0] for x, shape in pairs if shape and x.shape and x.shape[0] is None), default=1)
-        peak = peak_bytes(placement.graph.nodes, placement.graph.outputs, batch)
+        peak = peak_bytes(placement.graph.nodes, placement.graph.outputs)
         if peak > options.max_instance_bytes:
             raise too_large("with these input shapes the model", peak, options.max_instance_bytes)
         compiled = _IN_USE[self, shapes] = compile_graph(placement, options, {})

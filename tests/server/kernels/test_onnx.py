@@ -1,3 +1,4 @@
+import os
 import random
 import threading
 import time
@@ -169,13 +170,26 @@ def test_importing_copies_no_weights(tmp_path):
     assert np.shares_memory(np.frombuffer(pool.data, np.uint8), np.frombuffer(data, np.uint8))
 
 
-def test_an_interrupt_stops_a_run_and_not_the_next(tmp_path):
+def counting_loop():
     flags = [tensor(name, "bool", []) for name in ("go", "again")]
     number, count = tensor("i", "int64", []), tensor("n", "int64", [])
     steps = [helper.make_node("Identity", ["go"], ["again"]), helper.make_node("Identity", ["i"], ["j"])]
     body = helper.make_graph(steps, "body", [number, flags[0], count], [flags[1], tensor("j", "int64", [])])
     loop = helper.make_node("Loop", ["turns", "", "turns"], ["last"], body=body)
-    model = onnx_model([loop], [tensor("turns", "int64", [])], [tensor("last", "int64", [])])
+    return onnx_model([loop], [tensor("turns", "int64", [])], [tensor("last", "int64", [])])
+
+
+def test_a_deadline_frees_the_worker(device, tmp_path):
+    """More endless runs than there are workers: the last call is answered only if they were stopped."""
+    model = device.prepare(saved(counting_loop(), tmp_path))
+    for _ in range(os.cpu_count() + 2):
+        with pytest.raises(HalError, match="MISSED_DEADLINE"):
+            model.run(np.array(10**12), timeout=0.03)
+    assert model.run(np.array(3), timeout=30)[0] == 2
+
+
+def test_an_interrupt_stops_a_run_and_not_the_next(tmp_path):
+    model = counting_loop()
     instance, run, interrupts = (
         compiled(Model.load(saved(model, tmp_path))).instantiate(1, Budget()),
         Run(),
