@@ -64,10 +64,16 @@ class Model:
     y: np.ndarray
     configuration: Configuration = Configuration()
     nv12: bool = False
+    jpeg: bool = False
 
     def config(self) -> str:
         chosen = self.configuration
-        load = {"path": self.path and str(self.path), "threads": chosen.threads, "nv12": self.nv12}
+        load = {
+            "path": self.path and str(self.path),
+            "threads": chosen.threads,
+            "nv12": self.nv12,
+            "jpeg": self.jpeg,
+        }
         x, y = (
             f"data_type: TYPE_{DATATYPES[array.dtype.name]} dims: {list(array.shape[1:])}"
             for array in (self.x, self.y)

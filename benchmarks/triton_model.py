@@ -7,8 +7,10 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 
-def load(path: str, threads: int, nv12: bool = False) -> Callable[[np.ndarray], np.ndarray]:
-    """A model of one input and one output. With `nv12`, OpenCV makes that input from a camera frame."""
+def load(
+    path: str, threads: int, nv12: bool = False, jpeg: bool = False
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A model of one input and one output. With `nv12` or `jpeg`, OpenCV makes that input from a camera frame."""
     interpreter = Interpreter(model_path=path, num_threads=threads)
     interpreter.allocate_tensors()
     [source], [result] = interpreter.get_input_details(), interpreter.get_output_details()
@@ -18,12 +20,14 @@ def load(path: str, threads: int, nv12: bool = False) -> Callable[[np.ndarray], 
         interpreter.invoke()
         return interpreter.get_tensor(result["index"])
 
-    if not nv12:
+    if not (nv12 or jpeg):
         return run
     import cv2
 
     cv2.setNumThreads(threads)
     size = source["shape"][2:0:-1].tolist()
+    if jpeg:
+        return lambda data: run(cv2.resize(cv2.imdecode(data[0], cv2.IMREAD_COLOR_RGB), size)[None])
     return lambda frame: run(cv2.resize(cv2.cvtColor(frame[0], cv2.COLOR_YUV2RGB_NV12), size)[None])
 
 
