@@ -1,25 +1,26 @@
 """A Model as bytes: the file that `Model.save` writes, the upload, and the server's cache entry."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable
 from itertools import islice
 
 from blake3 import blake3
-from google.protobuf.message import DecodeError
 
 from nnhal.hal import serde
 from nnhal.hal.enums import ErrorStatus
-from nnhal.hal.errors import HalError, invalid, require
+from nnhal.hal.errors import HalError, require
 from nnhal.hal.model import Bytes, Memory, Model
 from nnhal.hal.wire import WireField, field_header, split_fields
 from nnhal.protos.v1 import model_pb2
 
 MAX_POOLS = 65_536
 GRAPH_BYTES_PER_OPERATION = 320
-OPERANDS_PER_OPERATION = 5
+OPERANDS_PER_OPERATION = 3
 _MAX_FIELDS = 2 * MAX_POOLS
 _MAX_POOL_FIELDS = 8
 _MAIN = model_pb2.Model.MAIN_FIELD_NUMBER
+_SUBGRAPHS = (_MAIN, model_pb2.Model.REFERENCED_FIELD_NUMBER)
 _OPERAND_VALUES = model_pb2.Model.OPERAND_VALUES_FIELD_NUMBER
 _POOLS = model_pb2.Model.POOLS_FIELD_NUMBER
 _POOL_DATA = model_pb2.Memory.DATA_FIELD_NUMBER
@@ -66,17 +67,17 @@ def check_graph_size(data: Bytes, max_operations: int) -> None:
     fields = [field for field in _fields_of(data) if field.number not in (_OPERAND_VALUES, _POOLS)]
     nbytes = sum(len(field.whole) for field in fields)
     if nbytes > (most := max(GRAPH_BYTES_PER_OPERATION * max_operations, 2**26)):
-        raise _too_large(f"{nbytes:,} bytes besides its constants", most)
-    try:
-        graph = model_pb2.Model.FromString(b"".join(field.whole for field in fields))
-    except DecodeError:  # which is also how protobuf reports running out of memory
-        raise invalid("the bytes are not a serialized Model, or one too large to parse") from None
-    subgraphs = [graph.main, *graph.referenced]
-    if (count := sum(len(each.operations) for each in subgraphs)) > max_operations:
-        raise _too_large(f"{count:,} operations", max_operations)
-    most = max(OPERANDS_PER_OPERATION * max_operations, 2**20)
-    if (count := sum(len(each.operands) for each in subgraphs)) > most:
-        raise _too_large(f"{count:,} operands", most)
+        raise _too_large("bytes besides its constants", most)
+    if nbytes <= 2 * max_operations:  # too short to hold too many
+        return
+    limits = {"operations": max_operations, "operands": max(OPERANDS_PER_OPERATION * max_operations, 2**16)}
+    names = {field.number: field.name for field in model_pb2.Subgraph.DESCRIPTOR.fields}
+    counts: collections.Counter[str] = collections.Counter()
+    for subgraph in (field.contents for field in fields if field.number in _SUBGRAPHS and field.contents):
+        for field in split_fields(subgraph):
+            counts[name := names.get(field.number, "unknown fields")] += 1
+            if counts[name] > (most := limits.get(name, limits["operands"])):
+                raise _too_large(name, most)
 
 
 def inline_pools(data: Bytes, read: Callable[[str], Bytes]) -> list[Bytes] | None:
@@ -101,7 +102,7 @@ def digest(pieces: Iterable[Bytes]) -> bytes:
 
 
 def _too_large(what: str, limit: int) -> HalError:
-    message = f"the model has {what}, and the limit is {limit:,} (--max-operations)"
+    message = f"the model has too many {what}: the limit is {limit:,} (--max-operations)"
     return HalError(ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT, message)
 
 

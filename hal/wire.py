@@ -53,6 +53,8 @@ def _varint(number: int) -> bytes:
 
 
 def _read_varint(view: memoryview, start: int) -> tuple[int, int]:
+    if start < len(view) and (number := view[start]) < 0x80:
+        return number, start + 1
     number = 0
     for count, byte in enumerate(view[start : start + 10]):
         number |= (byte & 0x7F) << 7 * count

@@ -25,7 +25,7 @@ from nnhal.server.rpc.executions import (
 )
 from nnhal.server.rpc.fence import FenceServicer
 from nnhal.server.rpc.kserve import KServeServicer
-from nnhal.server.rpc.routing import Router, Servicer
+from nnhal.server.rpc.routing import Router, Servicer, window_bytes
 from nnhal.server.rpc.session import SessionServicer
 from nnhal.server.rpc.storage import BufferServicer, MemoryServicer
 from nnhal.server.settings import MB, Settings
@@ -174,6 +174,10 @@ def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
         ("grpc.max_receive_message_length", settings.max_message_mb * MB),
         ("grpc.max_allowed_incoming_connections", settings.max_connections),
         ("grpc.max_send_message_length", -1),
+        # Left to tune itself, the window grows until calls that wait their turn arrive whole.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", window_bytes(settings)),
+        ("grpc.http2.max_frame_size", MB),
         ("grpc.keepalive_time_ms", 10_000),
         ("grpc.keepalive_timeout_ms", 20_000),
         ("grpc.http2.ping_timeout_ms", 20_000),

@@ -1,6 +1,7 @@
 """The process that serves. It reads its settings from its supervisor, reports to it, and ends with it."""
 
 import asyncio
+import ctypes
 import gc
 import json
 import logging
@@ -9,6 +10,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 
 import uvloop
 
@@ -19,11 +21,14 @@ from nnhal.server.settings import Settings
 
 log = logging.getLogger("nnhal")
 
+_TRIM_SECONDS = 2.0
+
 
 def main() -> None:
     settings = Settings.from_json(sys.stdin.buffer.readline())
     configure_logs(settings.log_level, settings.log_format)
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    threading.Thread(target=_return_free_memory, daemon=True).start()
     _allow_all_open_files()
     uvloop.run(_serve(settings))
 
@@ -65,6 +70,16 @@ def _report(**news: object) -> None:
 def _exit_with_supervisor() -> None:
     os.read(sys.stdin.fileno(), 1)  # the supervisor holds the other end, and writes no more
     os._exit(1)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what is freed in mid-heap, so a busy moment would otherwise stay resident for good."""
+    trim, worked = getattr(ctypes.CDLL(None), "malloc_trim", None), 0.0
+    while trim:
+        time.sleep(_TRIM_SECONDS)
+        if time.process_time() - worked > 0.01:
+            trim(0)
+        worked = time.process_time()
 
 
 def _allow_all_open_files() -> None:

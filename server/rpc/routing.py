@@ -16,14 +16,14 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 
 from nnhal.hal import ErrorStatus, HalError
-from nnhal.hal.errors import invalid
+from nnhal.hal.errors import require
 from nnhal.protos import status
 from nnhal.server.access import Access, UnauthenticatedError
 from nnhal.server.device.caller import Caller, Origin
 from nnhal.server.device.device import Device
 from nnhal.server.device.ledger import Account, Lease
 from nnhal.server.rpc.decoding import SMALL_BYTES, parse, parsed_size
-from nnhal.server.settings import MB
+from nnhal.server.settings import MB, Settings
 
 log = logging.getLogger("nnhal")
 
@@ -32,7 +32,8 @@ Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 SESSION_KEY = "nnhal-session"
 REQUEST_ID_KEY = "x-request-id"
 # gRPC tells a request's size only once it holds all of it, so few are received at a time.
-MOST_ARRIVING = 8
+MOST_ARRIVING = 6
+_SHORT_WAIT_SECONDS = 0.1
 _STREAM_BYTES = 64 * 1024  # what gRPC and its tasks take for one
 _ROUTINE = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNAVAILABLE)
 
@@ -138,9 +139,17 @@ class Router:
         async def answer(stream: Stream, metadata: dict[str, Any], traffic: _Traffic) -> Any:
             if not one_request:
                 return await self._until_revoked(function, stream, metadata)
-            async with traffic.arriving:
-                if (request := await stream.read()) is None:
-                    raise invalid("the call has no request")
+            if traffic.arriving.locked():
+                await self._await_turn(traffic, stream)
+            else:
+                await traffic.arriving.acquire()
+            try:
+                request = await stream.read()
+            finally:
+                traffic.arriving.release()
+            if request is None:
+                require(public, "the call has no request")
+                request = request_class and request_class()  # HAProxy's health check cannot send one
             return await function(request, stream.origin if one_reply else stream)
 
         async def handle(_: object, context: Context) -> bytes | None:
@@ -176,6 +185,15 @@ class Router:
             return grpc.stream_unary_rpc_method_handler(handle)
         return grpc.stream_stream_rpc_method_handler(handle)
 
+    async def _await_turn(self, traffic: _Traffic, stream: Stream) -> None:
+        """A long wait is behind large requests, and meanwhile gRPC takes in a window of this one."""
+        try:
+            async with asyncio.timeout(_SHORT_WAIT_SECONDS):
+                await traffic.arriving.acquire()
+        except TimeoutError:
+            _held = stream.claim(window_bytes(self._device.settings), "receiving the request")
+            await traffic.arriving.acquire()
+
     async def _until_revoked(
         self, function: Callable[[Stream], Awaitable[Any]], stream: Stream, metadata: dict[str, Any]
     ) -> Any:
@@ -206,6 +224,11 @@ class Router:
         log.log(level, "%s", summary, exc_info=bug, extra=extra)
         self.failures[method.full_name, code.name] += 1
         return code, summary, (*trailers, (REQUEST_ID_KEY, request_id))
+
+
+def window_bytes(settings: Settings) -> int:
+    """How much of a call gRPC takes in before it is asked for."""
+    return max(settings.max_message_mb // 32, 1) * MB
 
 
 def _serialize(reply: Message, caller: Caller) -> bytes:
