@@ -53,3 +53,21 @@ $(BIN)/uv:
 $(READY): pyproject.toml requirements.lock | $(BIN)/uv
 	$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode -r requirements.lock -e .
 	touch $@
+
+# Slow checks of the server. They are described in docs/limits.md, docs/operations.md and docs/deployment.md.
+.PHONY: fuzz soak replicas container
+BASE ?= localhost/nnhal-base
+
+fuzz: $(READY)  ## Send a server 20,000 mutated models, requests and EV commands
+	$(BIN)/pytest -q -m slow tests/server/test_mutated_input.py
+
+soak: $(READY)  ## Run a million executions, and kill 100 servers while they write their cache
+	$(BIN)/pytest -qs -m slow tests/server/test_soak.py tests/server/device/test_disk_cache.py
+
+replicas: $(READY)  ## Restart and kill replicas behind HAProxy, under load
+	$(BIN)/pytest -qs -m slow tests/deploy/test_replicas.py
+
+container: $(READY)  ## Build the image, run it under limits, and validate the manifests
+	[ $(BASE) != localhost/nnhal-base ] || podman image exists $(BASE) || deploy/debian-base.sh
+	buildah bud --isolation chroot --format docker --layers --build-arg BASE=$(BASE) -f deploy/Dockerfile -t localhost/nnhal .
+	$(BIN)/pytest -qs -m slow tests/deploy/test_container.py
