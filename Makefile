@@ -42,6 +42,11 @@ operators: $(READY)  ## Regenerate docs/operators.md
 bench: $(READY)  ## Race Triton, which is installed in benchmarks/.peers; BENCH="--quick --only kws" does less
 	$(BIN)/python -m benchmarks.race $(BENCH)
 
+.PHONY: interop
+interop: $(READY)  ## Test perf_analyzer, grpcurl and the Node.js example against a server; needs npm and grpcurl
+	cd examples/node && npm install --no-audit --no-fund
+	$(BIN)/pytest -q -m slow tests/test_interop.py
+
 lock:  ## Resolve pyproject.toml into requirements.lock
 	$(BIN)/uv pip compile -q pyproject.toml --group dev --universal --python-version 3.11 \
 		--no-header --no-annotate -o requirements.lock
