@@ -13,6 +13,7 @@ from nnhal.hal import ErrorStatus, HalError
 from nnhal.server.device import helper_process
 from nnhal.server.device.helper_process import LENGTH, Answer, Task
 from nnhal.server.device.memory import ModelImage
+from nnhal.server.kernels.plan import collector_paused
 
 _MOST_HELPERS = 2  # so that one slow model does not hold up all others
 _PATIENCE = 1.0  # seconds to wait for a busy helper before starting another
@@ -125,7 +126,8 @@ class _Helper:
             await self._receive(size) if offset is None else model[offset : offset + size]
             for size, offset in answer.buffers
         ]
-        return pickle.loads(answer.pickled, buffers=buffers)
+        with collector_paused():
+            return pickle.loads(answer.pickled, buffers=buffers)
 
     def stop(self) -> None:
         self.process.kill()

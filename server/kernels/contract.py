@@ -63,7 +63,10 @@ class Program(Protocol):
 
 
 class Segment(Protocol):
-    """Operations that one engine has compiled together. Pickled with the Program."""
+    """Operations that one engine has compiled together. Pickled with the Program.
+
+    One that claims memory as it runs has `instantiate_in(host)` too, which is then called instead.
+    """
 
     nbytes: int
     instance_bytes: int  # an estimate

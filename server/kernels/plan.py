@@ -1,7 +1,9 @@
 """A compiled graph: a short loop over steps, each of which an engine or a numpy kernel runs."""
 
+import contextlib
+import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
@@ -63,6 +65,18 @@ def check_shapes(what: str, arrays: Sequence[Array | None], shapes: Sequence[Sha
             raise invalid(f"{what} {index} must have shape {format_shape(shape)}, got {got}")
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """While many lasting objects are made, garbage collection finds nothing and triples the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def hold(holder: object, claim: object) -> None:
     """Keeps a claim on memory for as long as `holder` lives, without wrapping it."""
     weakref.finalize(holder, [claim].clear)
@@ -73,6 +87,9 @@ class EngineUnit:
     segment: Segment
 
     def instantiate(self, host: Host) -> Instance:
+        if hasattr(self.segment, "instantiate_in"):
+            instance: Instance = self.segment.instantiate_in(host)
+            return instance
         return self.segment.instantiate(host.threads)
 
 
@@ -92,14 +109,15 @@ class Plan:
             reads, writes = number(read), number(written)
             frees = set(reads + writes) - needed
             needed |= frees
-            self.steps.append((unit, reads, writes, list(frees)))
+            self.steps.append((unit, (tuple(reads), tuple(writes), tuple(frees))))
         self.steps.reverse()
         self.constants = [value.data for value in slots][len(inputs) :]
         fresh = {value for step in steps if isinstance(step.unit, EngineUnit) for value in step.outputs}
         self.may_borrow = [index for index, value in enumerate(outputs) if value not in fresh]
 
     def instantiate(self, host: Host) -> Instance:
-        steps = [(unit.instantiate(host), reads, writes, frees) for unit, reads, writes, frees in self.steps]
+        with collector_paused():
+            steps = [(unit.instantiate(host), *wiring) for unit, wiring in self.steps]
         constants, output_slots, may_borrow = self.constants, self.outputs, self.may_borrow
 
         def execute(inputs: Sequence[Array | None], run: Run) -> list[Array]:
