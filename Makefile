@@ -34,6 +34,10 @@ protos: $(READY)  ## Regenerate the Python code of protos/
 test-onnx: $(READY)  ## Run all of ONNX's node tests, and MiniLM (a 90 MB download), through a server
 	$(BIN)/pytest -q -m slow tests/server/kernels/test_onnx_suite.py
 
+.PHONY: test-litert
+test-litert: $(READY)  ## Try thousands of damaged .tflite files, random operands and random lowerings
+	$(BIN)/pytest -q -m slow tests/hal/importers/tflite tests/server/kernels/litert
+
 .PHONY: operators
 operators: $(READY)  ## Regenerate docs/operators.md
 	$(BIN)/python -m docs.operator_reference > docs/operators.md

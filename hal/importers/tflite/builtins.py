@@ -60,7 +60,7 @@ class Builtin:
 def spread(operands: Sequence[Operand], count: int) -> list[Operand]:
     """The patterns of `count` operands. The list is longer or shorter if that many cannot be."""
     if operands and operands[-1].mark == "*":
-        return [*operands, *operands[-1:] * (count - len(operands))]
+        return [*operands, *[operands[-1]] * (count - len(operands))]
     return list(operands[:count] if all(each.mark == "?" for each in operands[count:]) else operands)
 
 

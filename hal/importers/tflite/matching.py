@@ -112,7 +112,9 @@ def _shapes(node: Node) -> list[Shape | None]:
     is_open = any(None in value.shape for value in node.inputs if value.shape)
     if is_open:
         inputs = [
-            dataclasses.replace(value, shape=with_ones(value.shape)) if None in (value.shape or ()) else value
+            dataclasses.replace(value, shape=with_ones(value.shape))
+            if value.shape and None in value.shape
+            else value
             for value in node.inputs
         ]
         node = dataclasses.replace(node, inputs=inputs)

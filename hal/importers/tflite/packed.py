@@ -6,9 +6,9 @@ import numpy as np
 
 from nnhal.hal.errors import require
 from nnhal.hal.importers.tflite.flatbuffer import Table
-from nnhal.hal.tensor import Array
+from nnhal.hal.tensor import Array, DType
 
-_INDEX_DTYPES = {1: np.dtype("<i4"), 2: np.dtype("<u2"), 3: np.dtype("u1")}
+_INDEX_DTYPES: dict[int, DType] = {1: np.dtype("<i4"), 2: np.dtype("<u2"), 3: np.dtype("u1")}
 
 
 def widen(packed: Array, bits: int, count: int) -> Array:

@@ -57,14 +57,14 @@ class File:
         if (version := root.number(0, "I")) != 3:
             raise damaged(f"expected schema version 3, got {version}")
         # Codes above 127 came with a wider field, and older files fill only the narrow one.
-        self._codes = [
+        self._codes: list[tuple[int, str]] = [
             (max(each.number(0, "b"), each.number(3, "i")), each.text(1)) for each in root.tables(1)
         ]
         self.subgraphs = [
             Subgraph(each.tables(0), each.numbers(1, "i"), each.numbers(2, "i"), each.tables(3))
             for each in root.tables(2)
         ]
-        self._buffers = root.tables(4)
+        self.buffers = root.tables(4)
         self._constants: dict[object, Array] = {}
         self._room = 2**25 + 32 * len(self._source.data)
         self.signatures = [
@@ -85,7 +85,8 @@ class File:
 
     def code(self, operator: Table) -> tuple[int, str]:
         """The builtin code, and the name of a custom operator."""
-        if (index := operator.number(0, "I")) >= len(self._codes):
+        index: int = operator.number(0, "I")
+        if index >= len(self._codes):
             raise damaged(f"it refers to operator code {index} and has {len(self._codes)}")
         return self._codes[index]
 
@@ -132,9 +133,9 @@ class File:
 
     def _data(self, tensor: Table, kind: int, shape: tuple[int, ...]) -> Array | None:
         index, sparsity, count = tensor.number(2, "I"), tensor.table(6), math.prod(shape)
-        if index >= max(len(self._buffers), 1):
-            raise damaged(f"it refers to buffer {index} and has {len(self._buffers)}")
-        view = self._inline_or_beyond(self._buffers[index], inline=0, offset=1) if index else b""
+        if index >= max(len(self.buffers), 1):
+            raise damaged(f"it refers to buffer {index} and has {len(self.buffers)}")
+        view = self._inline_or_beyond(self.buffers[index], inline=0, offset=1) if index else b""
         if not view and not sparsity:
             return None
         require(min(shape, default=0) >= 0, f"a constant cannot have the open shape {list(shape)}")

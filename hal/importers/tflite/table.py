@@ -222,12 +222,11 @@ def _activation_to_litert(arguments: Arguments) -> None:
 
 
 def _recurrable(arguments: Arguments, output: Value) -> bool:
-    """LiteRT has no sigmoid among a cell's activations, and layer norm only in one direction."""
-    return bool(
-        arguments["activation"] <= 4
-        and not arguments.get("fw_forget_norm")
-        and not arguments.get("bw_forget_norm")
-    )
+    """LiteRT lacks a sigmoid activation and, in two directions, layer norm and parallel linking."""
+    aux_weights = arguments.get("fw_aux_weights") or arguments.get("fw_aux_to_forget")
+    parallel = arguments.get("aux_input") and not aux_weights
+    normalized = arguments.get("fw_forget_norm") or arguments.get("bw_forget_norm")
+    return arguments["activation"] <= 4 and not parallel and not normalized
 
 
 def _pair_recurrent(name: str) -> None:

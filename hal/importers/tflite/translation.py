@@ -19,8 +19,8 @@ from nnhal.hal.importers.tflite.calls import TENSOR_TYPES, Call, call, constant,
 from nnhal.hal.importers.tflite.flatbuffer import Table
 from nnhal.hal.importers.tflite.matching import Matcher
 from nnhal.hal.importers.tflite.reader import RESOURCE, File
-from nnhal.hal.ops.control import IF, WHILE, common_shape
-from nnhal.hal.tensor import fits
+from nnhal.hal.ops.control import IF, WHILE
+from nnhal.hal.tensor import Shape, common_shape, fits
 
 _IF, _WHILE, _DENSIFY, _CALL_ONCE, _COMPOSITE = 118, 119, 124, 129, 206
 _VAR_HANDLE, _READ_VARIABLE, _ASSIGN_VARIABLE = 142, 143, 144
@@ -67,6 +67,7 @@ def translate(file: File, index: int) -> Graph:
 class _Translation:
     def __init__(self, file: File) -> None:
         self.file, self.matcher = file, Matcher(marks_scalars=file.marks_scalars)
+        self.trusts_extents = True
         self.states: dict[_Variable, State] = {}
         self.problems: dict[tuple[str, str], list[str]] = {}  # the places, by operator and reason
         # Subgraphs that call each other twice over would otherwise take exponential time.
@@ -166,7 +167,10 @@ class _Scope:
         require(value.data is None and index not in self.bound, f"tensor {index} already has a value")
         if value.shape == () and not self.subgraph.tensor(index).number(8, "?"):
             return like(value, None)
-        return value
+        return value if self.translation.trusts_extents else like(value, self._loosened(value.shape))
+
+    def _loosened(self, shape: Shape | None) -> Shape | None:
+        return shape if shape is None or self.translation.trusts_extents else (None,) * len(shape)
 
     def _operator(self, operator: Table, code: int, custom_name: str) -> Sequence[_Argument]:
         indexes = operator.numbers(1, "i")
@@ -242,7 +246,11 @@ class _Scope:
         return self._returned(results, outputs)
 
     def loop(self, arguments: list[_Argument], options: Table | None) -> list[_Argument]:
-        (test, verdict), (body, results) = (self._call(_callee(options, slot), arguments) for slot in (0, 1))
+        body, results = self._call(_callee(options, 1), arguments)
+        if not all(fits(a.shape, b.shape) for a, b in zip(body.inputs, body.outputs, strict=False)):
+            self.translation.trusts_extents = False  # A tensor grows, and the file has only its first shape.
+            body, results = self._call(_callee(options, 1), arguments)
+        test, verdict = self._call(_callee(options, 0), arguments)
         require(len(verdict) == 1, f"the condition must have 1 output, got {len(verdict)}")
         unchanged = test.outputs[1:] == test.inputs[len(test.inputs) - len(self.variables) :]
         require(unchanged, "the condition may not assign variables")
@@ -266,7 +274,9 @@ class _Scope:
             f"subgraph {index} must take {len(arguments)} inputs",
         )
         parameters = [
-            like(given, common_shape(given.shape, scope.declared(tensor).shape or given.shape))
+            like(
+                given, self._loosened(common_shape(given.shape, scope.declared(tensor).shape or given.shape))
+            )
             if isinstance(given, Value)
             else given
             for given, tensor in zip(arguments, scope.subgraph.inputs, strict=True)

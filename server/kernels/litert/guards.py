@@ -73,7 +73,7 @@ def waits_for_data(call: Call) -> bool:
 def check_data(call: Call, arrays: Mapping[Value, Array]) -> None:
     inputs = [
         dataclasses.replace(value, shape=arrays[value].shape, data=arrays[value])
-        if value in arrays
+        if value and value in arrays
         else value
         for value in call.inputs
     ]

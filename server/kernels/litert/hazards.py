@@ -201,8 +201,10 @@ def _strided_slice(call: Call) -> None:
             start = 0 if options["begin_mask"] >> entry & 1 else call[1].array[entry]
             require(stride > 0 and -dims[axis] <= start < dims[axis], f"index {start} is outside axis {axis}")
         axis += spare if ellipsis >> entry & 1 else not added >> entry & 1
-    if options["offset"]:
-        require_within("offsets", call[2].array, -(2**30), 2**30)
+    if options["offset"]:  # `end` then counts from `begin`, and is not clamped
+        require(not ellipsis | added and min(numbers(call[3])) > 0, "offsets go forward, along existing axes")
+        spans = zip(numbers(call[1]), numbers(call[2]), dims, strict=False)
+        require(all(start + length <= extent for start, length, extent in spans), "an offset is out of range")
 
 
 @guard("MATRIX_SET_DIAG")

@@ -34,6 +34,16 @@ def _rank(value: Value) -> int:
     return len(value.shape or ())
 
 
+@_recipe("ADD SUB MUL MAXIMUM MINIMUM")
+def _broadcasting(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
+    """XNNPACK turns a quantized operator with one constant number into a table, and forgets its rank."""
+    for key, other in ("xy", "yx"):
+        value, missing = arguments[key], _rank(outputs[0]) - _rank(arguments[key])
+        if missing and is_quantized(value) and value.data is None and arguments[other].nbytes == 1:
+            arguments = arguments | {key: tape.reshape(value, like(value, (1,) * missing + value.dims))}
+    tape.paired(name, arguments, outputs)
+
+
 @_recipe("FULLY_CONNECTED")
 def _weighted(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
     """Per-channel weights need int8 data, and asymmetric ones uint8. Either is the other, shifted by 128."""
@@ -258,35 +268,15 @@ def _one_step(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Val
         tape.put("FILL", [constant(outputs[0].dims), constant(0, np.float32)], outputs[0])
 
 
-@_recipe("SVDF")
-def _svdf(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
-    """LiteRT shifts each filter's memory before a step, and the HAL after it."""
-    state, (new_state, output) = arguments["state"], outputs
-    require(arguments["activation"] <= 4, "LiteRT lacks that activation")
-    length = arguments["time_weights"].dims[1]
-    rows = math.prod(state.dims) // length
-
-    def shift(memory: Value, later: int, result: Value) -> Value:
-        pads = constant([(0, 0), (later, 1 - later)])
-        padded = tape.put("PAD", [tape.reshape(memory, real((rows, length))), pads], real((rows, length + 1)))
-        window = [constant([0, 1 - later]), constant([rows, length])]
-        return tape.reshape(tape.put("SLICE", [padded, *window], real((rows, length))), result)
-
-    inputs = [arguments[key] for key in ("x", "feature_weights", "time_weights", "bias")]
-    before, after = shift(state, 1, real(state.shape)), real(state.shape)
-    options = {"rank": arguments["rank"], "fused_activation_function": arguments["activation"]}
-    tape.calls.append(call(name, [*inputs, before], output, after, **options))
-    shift(after, 0, new_state)
-
-
 @_recipe("QUANTIZED_LSTM")
 def _quantized_lstm(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
     output_state, cell_state, output = outputs
     step = PAIRINGS["LSTM"].call_of(arguments | {"activation": 4}, [output, output_state, cell_state])
-    inner = [(np.int16, Quantization(arguments[f"{gate}_scale"] or 1.0)) for gate in GATES]
-    inner.append((np.int8, Quantization(arguments["hidden_scale"], arguments["hidden_zero_point"])))
+    scales = [Quantization(arguments[f"{gate}_scale"] or 1.0) for gate in GATES]
+    hidden = Quantization(arguments["hidden_scale"], arguments["hidden_zero_point"])
     step.intermediates = [
-        TensorInfo(shape=(0,), dtype=np.dtype(kind), quantization=each) for kind, each in inner
+        *(TensorInfo(shape=(0,), dtype=cell_state.dtype, quantization=scale) for scale in scales),
+        TensorInfo(shape=(0,), dtype=output.dtype, quantization=hidden),
     ]
     tape.calls.append(step)
 

@@ -17,6 +17,7 @@ from nnhal.hal.tensor import Array, DType, Shape, fits, format_shape, known
 from nnhal.server.kernels.contract import Instance, Run
 from nnhal.server.kernels.litert.emission import Emitter
 
+OMITTED = "an input that the model needs was omitted"
 _WITH_XNNPACK, _WITHOUT_XNNPACK = 1, 3  # op resolvers
 _MAX_ELEMENTS = 2**29
 _FIRST_USE = threading.Lock()
@@ -106,7 +107,7 @@ def load(flatbuffer: Flatbuffer, threads: int) -> Instance:
 
 def _resize(interpreter: Any, ports: Sequence[Port], inputs: Sequence[Array | None]) -> None:
     arrays = [array for array in inputs if array is not None]
-    require(len(arrays) == len(inputs), "an input that the model needs was omitted")
+    require(len(arrays) == len(inputs), OMITTED)
     positions = {tensor: position for position, tensor in enumerate(interpreter.InputIndices().tolist())}
     try:
         for port, array in zip(ports, arrays, strict=True):

@@ -7,7 +7,7 @@ shape that depends on data, as the state of a recurrent operator, or to clear wh
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nnhal.hal.errors import invalid
+from nnhal.hal.errors import require
 from nnhal.hal.graph import Value
 from nnhal.hal.importers.tflite.builtins import spread
 from nnhal.hal.importers.tflite.calls import Call
@@ -16,7 +16,7 @@ from nnhal.server.kernels.analysis import is_open, peak_bytes
 from nnhal.server.kernels.contract import Instance, Run
 from nnhal.server.kernels.litert import guards
 from nnhal.server.kernels.litert.emission import Emitter
-from nnhal.server.kernels.litert.runtime import Flatbuffer, Port, load
+from nnhal.server.kernels.litert.runtime import OMITTED, Flatbuffer, Port, load
 
 _INTERPRETER_BYTES = 2**17
 # An integer operand that is not of the operator's own dtype shapes the result, except in these.
@@ -69,9 +69,11 @@ class LiteRtSegment:
         }
 
         def run(inputs: Sequence[Array | None], context: Run) -> Sequence[Array]:
-            if any(array is None for array in inputs):
-                raise invalid("an input that the model needs was omitted")
-            arrays: dict[Value, Array] = constants | dict(zip(self.inputs, inputs, strict=True))  # type: ignore[arg-type]
+            given = {
+                value: array for value, array in zip(self.inputs, inputs, strict=True) if array is not None
+            }
+            require(len(given) == len(inputs), OMITTED)
+            arrays = constants | given
             for stage, instance in loaded:
                 for call in stage.guarded:
                     guards.check_data(call, arrays)
