@@ -5,15 +5,14 @@ import sys
 import textwrap
 from collections.abc import Iterator
 
-from nnhal.hal.importers.tflite.table import PAIRINGS
 from nnhal.hal.ops import all_operators
 from nnhal.hal.ops.control import IF, WHILE
 from nnhal.hal.ops.definition import Operator
 from nnhal.hal.ops.signature import Signature
-from nnhal.server.kernels.litert.recipes import RECIPES
+from nnhal.server.kernels.litert.coverage import CONDITIONS, LOWERED
 from nnhal.server.kernels.placement import ENGINE_OF_EXTENSION, LITERT, NUMPY, PLAN
 
-_INTRODUCTION = """\
+_INTRODUCTION = f"""\
 # Operators
 
 <!-- Written by `make operators` from the definitions in hal/ops/. -->
@@ -60,9 +59,10 @@ and the lowest zero point; TANH and L2_NORMALIZATION give scale 1/128 and the mi
 
 ## Engines
 
-`litert, numpy` means that LiteRT runs the operation, and that its numpy kernel takes over where LiteRT
-cannot or would compute something else: parameters that arrive at run time, zero-sized tensors, integer DIV,
-a CAST that may saturate. `plan` is the server's own loop; branches and bodies use the other engines.
+`litert, numpy` means that LiteRT runs the operation, given
+{CONDITIONS}.
+Its numpy kernel takes over otherwise, and where the table limits LiteRT, which would compute something else.
+`plan` is the server's own loop; branches and bodies use the other engines.
 A prepared model's `partitions` say where each of its operations went.
 """
 
@@ -72,8 +72,13 @@ def _engines(operator: Operator) -> str:
         return PLAN
     tuned = ENGINE_OF_EXTENSION.get(operator.extension)
     if operator.extension is None:
-        tuned = LITERT if operator.name in PAIRINGS or operator.name in RECIPES else None
+        tuned = LITERT if operator.name in LOWERED else None
     return ", ".join(filter(None, [tuned, NUMPY if operator.function else None]))
+
+
+def _limits(operator: Operator) -> str:
+    types, condition = LOWERED.get(operator.name, ((), ""))
+    return "; ".join(filter(None, [*(f"not {kind.name}" for kind in types), condition]))
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -119,7 +124,10 @@ def page() -> str:
     blocks = [
         _INTRODUCTION.strip(),
         "## HAL operations",
-        _table(["Operation", "Code", "Engines"], [[_link(x), f"{x.code:d}", _engines(x)] for x in built_in]),
+        _table(
+            ["Operation", "Code", "Engines", "Limits on LiteRT"],
+            [[_link(x), f"{x.code:d}", _engines(x), _limits(x)] for x in built_in],
+        ),
         "## Extension operators",
         "A payload holds an operator's attributes: a message of `protos/v1/`, sent as its last input.",
         _table(
