@@ -79,6 +79,10 @@ class Proxy:
         await self._closed.wait()
         server.close()
         await self._reset()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
 
     async def _reset(self) -> None:
         for writer in self._writers:

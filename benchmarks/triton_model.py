@@ -10,7 +10,7 @@ from ai_edge_litert.interpreter import Interpreter
 def load(
     path: str, threads: int, nv12: bool = False, jpeg: bool = False
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """A model of one input and one output. With `nv12` or `jpeg`, OpenCV makes that input from a camera frame."""
+    """A model of one input and one output. With `nv12` or `jpeg`, OpenCV makes the input from a frame."""
     interpreter = Interpreter(model_path=path, num_threads=threads)
     interpreter.allocate_tensors()
     [source], [result] = interpreter.get_input_details(), interpreter.get_output_details()
