@@ -1,7 +1,7 @@
 """Which job runs next: the caller who has had the least device time, and of theirs the highest priority."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Collection
 
 from nnhal.hal import Priority
 from nnhal.server.device.caller import Caller
@@ -44,11 +44,11 @@ class FairQueue:
             if not lane and not any(share.lanes):
                 del self._waiting[caller]
 
-    def next_up(self) -> Iterator[Job]:
+    def next_up(self) -> Collection[Job]:
         """The lane whose turn it is, oldest first."""
         share = min(self._waiting.values(), key=lambda share: share.spent)
         self._clock = share.spent
-        return iter(next(lane for lane in reversed(share.lanes) if lane))
+        return next(lane for lane in reversed(share.lanes) if lane)
 
     def charge(self, caller: Caller, seconds: float) -> None:
         self._shares[caller].spent += seconds

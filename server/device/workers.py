@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import queue
 import threading
 import time
@@ -93,13 +94,18 @@ class Workers:
     def _take(self) -> list[Job]:
         """The next job, and as many behind it for the same model as belong in one turn."""
         lane = self._queue.next_up()
-        first = next(lane)
+        first = next(iter(lane))
         model = first.model
-        most = model.max_batch or (int(_TURN_SECONDS / max(first.cost, 1e-5)) if first.form.quick else 1)
-        followers = itertools.takewhile(
-            lambda job: job.model is model and (model.max_batch or job.form is first.form), lane
-        )
-        jobs = [first, *itertools.islice(followers, max(most - 1, 0))]
+        if model.max_batch:
+            # Other idle workers get their part, and clients that each prepared the model share stacks.
+            most = min(model.max_batch, math.ceil(len(lane) / (self.count - len(self._busy_since))))
+            alike = itertools.takewhile(
+                lambda job: job.model.loaded is model.loaded and job.model.max_batch == model.max_batch, lane
+            )
+        else:
+            most = int(_TURN_SECONDS / max(first.cost, 1e-5)) if first.form.quick else 1
+            alike = itertools.takewhile(lambda job: job.model is model and job.form is first.form, lane)
+        jobs = list(itertools.islice(alike, max(most, 1)))
         for job in jobs:
             self._queue.remove(job)
         self._queue.charge(model.caller, sum(job.cost for job in jobs))
