@@ -151,10 +151,9 @@ def plan(source: Layout, target: Layout) -> list[Block]:
     dense, other = (target, source) if source.is_tiled else (source, target)
     strides = _strides_along(other.desc, dense.desc)
     blocks = _tiled_blocks(dense, strides, other) if other.is_tiled else _dense_blocks(dense, strides, other)
-    return [
-        block._replace(source=block.target, target=block.source) if source.is_tiled else block
-        for block in map(_simplified, blocks)
-    ]
+    if source.is_tiled:
+        blocks = (block._replace(source=block.target, target=block.source) for block in blocks)
+    return list(map(_simplified, blocks))
 
 
 def _strides_along(desc: EvTensorDesc, dense: EvTensorDesc) -> list[int]:
@@ -281,14 +280,14 @@ def _tiled_blocks(dense: Layout, strides: list[int], tiled: Layout) -> Iterator[
 
 
 def _simplified(block: Block) -> Block:
-    """The same block in as few loops as possible, ordered to stream through its dense side."""
+    """The same block in as few loops as possible, ordered to stream through its source."""
     channels, here, there = block.channels, block.source, block.target
     loops = sorted(
         loop for loop in zip(here.strides, there.strides, block.counts, strict=True) if loop[2] > 1
     )
     if channels <= LANES:
-        there = there._replace(group=LANES * there.step)
-    if there.group == LANES * there.step:
+        here, there = (side._replace(group=LANES * side.step) for side in (here, there))
+    if all(side.group == LANES * side.step for side in (here, there)):
         while loops and loops[0][:2] == (channels * here.step, channels * there.step):
             channels *= loops.pop(0)[2]
     merged: list[tuple[int, int, int]] = []

@@ -8,12 +8,18 @@ from nnhal.hal.errors import invalid, require
 from nnhal.hal.ev.image import image_size
 from nnhal.hal.ops.context import OpContext
 from nnhal.hal.tensor import Array
+from nnhal.server.kernels.contract import Reserve
+from nnhal.server.kernels.plan import hold
+
+_BYTES_PER_PIXEL = 9  # the image, and a progressive JPEG's coefficients
 
 
 class Decode:
-    def __init__(self) -> None:
+    def __init__(self, reserve: Reserve) -> None:
         import PIL.JpegImagePlugin
         import PIL.PngImagePlugin  # noqa: F401 (so that the first execution does not wait for them)
+
+        self.reserve = reserve
 
     def plan(self, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
         require(len(shapes[0]) == 1, f"encoded must be a vector of bytes, got rank {len(shapes[0])}")
@@ -22,7 +28,9 @@ class Decode:
     def __call__(self, context: OpContext) -> None:
         encoded = context.tensor(0)
         width, height = image_size(encoded.data)
+        claim = self.reserve(_BYTES_PER_PIXEL * width * height)
         image = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
         if image is None or image.shape != (height, width, 3):
             raise invalid(f"the {width}x{height} image is truncated or corrupt")
+        hold(image, claim)
         context.outputs = [image]

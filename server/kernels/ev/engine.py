@@ -1,7 +1,7 @@
 """Runs each operation as a step of its own, through an OpContext that lasts as long as the instance."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +15,7 @@ from nnhal.hal.graph import Node, Value
 from nnhal.hal.ops.context import OpContext
 from nnhal.hal.ops.ev import IMAGE_DECODE, stage_of
 from nnhal.hal.tensor import Array, known
-from nnhal.server.kernels.analysis import constant_bytes, peak_bytes
+from nnhal.server.kernels.analysis import constant_bytes, infer, is_open, peak_bytes
 from nnhal.server.kernels.contract import CompileOptions, Instance, Run
 from nnhal.server.kernels.ev.transfers import Command, Transfers
 from nnhal.server.kernels.plan import Host, Plan, Step, Unit, as_hal_error, check_shapes
@@ -51,7 +51,7 @@ class EvEngine:
         return _Segment(
             unit=steps[0].unit if alone else Plan(steps, inputs, outputs),
             nbytes=constant_bytes([value for node in nodes for value in node.inputs]),
-            instance_bytes=peak_bytes(nodes, outputs) + sum(map(_workspace_bytes, nodes)),
+            instance_bytes=peak_bytes(nodes, outputs) + sum(_scratch_bytes(node) for node in nodes),
         )
 
 
@@ -61,11 +61,18 @@ def _resolve(node: Node) -> Resolution | None:
     return stage_of(node).resolve(RunTargetOptions.from_environment())
 
 
-def _workspace_bytes(node: Node) -> int:
-    """An estimate: no kernel keeps more than a few copies of its images."""
-    if node.operator.extension != "nnhal.cvu":
-        return 0
+def _scratch_bytes(node: Node) -> int:
+    """An estimate: a kernel works with a few copies of its tensors at most."""
     return 3 * sum(value.nbytes or 0 for value in (*node.inputs, *node.outputs))
+
+
+def _bytes_left_open(node: Node, shapes: Shapes) -> int:
+    """What these input shapes need beyond what preparation could count."""
+    inputs = [replace(value, shape=shape) for value, shape in zip(node.inputs, shapes, strict=True)]
+    sized = replace(node, inputs=inputs, outputs=[replace(value) for value in node.outputs])
+    if any(map(is_open, node.outputs)):
+        infer(sized)
+    return _scratch_bytes(sized) - _scratch_bytes(node)
 
 
 @dataclass(eq=False)
@@ -75,7 +82,11 @@ class _Segment:
     instance_bytes: int
 
     def instantiate(self, threads: int) -> Instance:
-        return self.unit.instantiate(Host(threads, lambda nbytes: None, CompileOptions()))
+        return self.instantiate_in(Host(threads, lambda nbytes: None, CompileOptions()))
+
+    def instantiate_in(self, host: Host) -> Instance:
+        """With the host's budget, on which to claim what only an execution can size."""
+        return self.unit.instantiate(host)
 
 
 @dataclass(eq=False)
@@ -84,14 +95,19 @@ class _Unit:
     resolution: Resolution | None
 
     def instantiate(self, host: Host) -> Instance:
-        node, kernel = self.node, self._kernel()
+        node, kernel = self.node, self._kernel(host)
         context = OpContext(node=node, inputs=[], outputs=[])
         declared = [value.shape for value in node.outputs]
         planned: Shapes | None = None
+        claims: list[object] = []
+        left_open = any(map(is_open, node.inputs)) and node.operator is not IMAGE_DECODE
 
         def plan(shapes: Shapes) -> None:
             nonlocal planned
             planned, context.workspace = None, []
+            claims.clear()
+            if left_open:
+                claims.append(host.reserve(_bytes_left_open(node, shapes)))
             context.append_op_workspace_arg(kernel.plan(shapes))
             planned = shapes
 
@@ -117,11 +133,11 @@ class _Unit:
             plan(fixed)
         return step
 
-    def _kernel(self) -> EvKernel:
+    def _kernel(self, host: Host) -> EvKernel:
         if self.resolution is None:
             from nnhal.server.kernels.ev.decode import Decode
 
-            return Decode()
+            return Decode(host.reserve)
         stage = stage_of(self.node)
         if isinstance(stage, PreprocStage):
             from nnhal.server.kernels.ev.preproc import Preproc

@@ -20,7 +20,7 @@ from nnhal.hal.tensor import Array, dtype_named
 from nnhal.server.kernels.ev.jit import kernel, reads, writes
 
 _COPIED_AS = {1: "int8", 2: "int16", 4: "int32"}
-_FEW = 4  # A run this short, such as an RGB pixel, is moved with narrower vectors.
+_RGB = 3  # The commonest short run has vectors of its own, which need no mask.
 
 
 def mover(conversion: Conversion) -> Callable[[Sequence[Block]], Callable[[Array, Array], None]]:
@@ -91,11 +91,11 @@ def _walker(source_name: str, target_name: str) -> Any:
                 origin += index * loops[axis, 1]
                 destination += index * loops[axis, 2]
             for row in range(rows):
-                if channels <= _FEW and width == LANES:
+                if channels == _RGB and width == LANES:
                     for run in range(runs):
                         here = origin + row * from_row + run * from_run
                         there = destination + row * to_row + run * to_run
-                        _move(source_name, target_name, _FEW, here, there, channels, settings)
+                        _move(source_name, target_name, _RGB, here, there, _RGB, settings)
                     continue
                 for run in range(runs):
                     here = origin + row * from_row + run * from_run

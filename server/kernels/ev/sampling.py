@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nnhal.hal.ev.preproc import Frame, Placement, Planes
@@ -60,17 +61,24 @@ def _words(offsets: Array, row_bytes: int) -> tuple[Array, Array]:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _word_at(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], ir.IntType(32).as_pointer()), align=1)
+def _word_at(typing: Any, address: Any, later: Any) -> Any:
+    """Also asks for the word that is wanted `later`, since the processor cannot foresee skipped rows."""
 
-    return types.int32(types.int64), emit
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        now, later = (builder.inttoptr(each, word.as_pointer()) for each in arguments)
+        kind = ir.FunctionType(ir.VoidType(), [later.type, word, word, word])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(prefetch, [later, word(0), word(2), word(1)])
+        return builder.load(now, align=1)
+
+    return types.int32(types.int64, types.int64), emit
 
 
 @inline
-def _gather(row: int, starts: Array, words: Array) -> None:
+def _gather(row: int, ahead: int, starts: Array, words: Array) -> None:
     for x in range(len(words)):
-        words[x] = _word_at(row + starts[x])
+        words[x] = _word_at(row + starts[x], row + ahead + starts[x])
 
 
 @inline
@@ -125,11 +133,13 @@ def _shrink(
     first, second, third = scratch[8 if is_bgr else 6], scratch[7], scratch[6 if is_bgr else 8]
     for y in range(rows.shape[1]):
         for tap in range(len(rows)):
-            chroma = address + rows[tap, y] // rows_per_chroma * chroma_pitch
-            _gather(address + rows[tap, y] * pitch, starts[0], luma)
-            _gather(chroma + u_start, starts[1], blue)
+            row, later = rows[tap, y], rows[tap, min(y + 1, rows.shape[1] - 1)]
+            chroma = address + row // rows_per_chroma * chroma_pitch
+            chroma_ahead = (later // rows_per_chroma - row // rows_per_chroma) * chroma_pitch
+            _gather(address + row * pitch, (later - row) * pitch, starts[0], luma)
+            _gather(chroma + u_start, chroma_ahead, starts[1], blue)
             if not is_interleaved:
-                _gather(chroma + v_start, starts[1], red)
+                _gather(chroma + v_start, chroma_ahead, starts[1], red)
             for side in range(len(column_taps)):
                 _add_converted(luma, blue, red, 8 * is_interleaved, column_taps[side], scratch[3:6])
             weight = row_weights[tap, y]
