@@ -67,9 +67,7 @@ def test_a_million_executions_leave_memory_where_it_was(tmp_path):
         for number in range(10, 110):
             one_round(server.target, number)
         after, metrics = settled_memory(server), server.metrics()
-        print(
-            f"serving and helper process: {[n // 1000 for n in warm]} kB warm, {[n // 1000 for n in after]} after"
-        )
+        print(f"bytes in the serving and the helper process: {warm} warm, {after} at the end")
         assert sum(value for key, value in metrics.items() if key[0] == "nnhal_executions_total") > 1.1e6
         assert metrics["nnhal_memory_used_bytes",] <= counted + 2**20
         assert all(end <= 1.05 * start for start, end in zip(warm, after, strict=True))

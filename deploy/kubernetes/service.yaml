@@ -1,0 +1,8 @@
+# A Service balances connections, which is what nnhal needs: a client's handles belong to one replica.
+apiVersion: v1
+kind: Service
+metadata:
+  name: nnhal
+spec:
+  ports:
+    - { name: tcp-grpc, port: 50051, targetPort: grpc, appProtocol: tcp }
