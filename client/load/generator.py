@@ -16,7 +16,8 @@ from nnhal.client.load.senders import Sender, ServerTimes
 from nnhal.hal import HalError
 
 _SENDS_IN_A_TURN = 256  # after which replies are read
-_SHORTEST_SLEEP = 100e-6
+# Sleeping saves the generator's core. It may do so for this share of the latency, within these limits.
+_SLEEP_SHARE, _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.05, 100e-6, 1e-3
 _FLUSH_SECONDS = 0.05
 _FLUSH_NUMBERS = 64_000 // 8  # well within a socket's buffer, so that flushing does not wait for the reader
 _PATIENCE_WHEN_STOPPED = 0.25
@@ -103,7 +104,9 @@ class Generator:
             self._wake_on_reply, self._held_until = True, math.inf
         elif arrivals.next < self._end:
             self._held_until = min(self._held_until, now)
-            self._sleep_until(max(arrivals.next, now + _SHORTEST_SLEEP))
+            oldest, _ = next(iter(self._outstanding.values()), (now, now))
+            rest = min(max(_SLEEP_SHARE * (now - oldest), _SHORTEST_SLEEP), _LONGEST_SLEEP)
+            self._sleep_until(max(arrivals.next, now + rest))
 
     def _send(self, due: float, now: float) -> None:
         timeout = self._timeout and due + self._timeout - now
