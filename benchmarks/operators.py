@@ -37,17 +37,20 @@ class Timing(NamedTuple):
 
 
 def race(contestants: Sequence[Callable[[], object]]) -> list[float]:
-    """Each one's median time. They take turns, and the first call of a turn only warms the caches."""
-    samples: list[list[float]] = [[] for _ in contestants]
-    for _ in range(_TURNS):
-        for function, times in zip(contestants, samples, strict=True):
-            function()
-            start = began = time.perf_counter()
-            while start - began < _TURN_SECONDS:
-                function()
-                times.append((end := time.perf_counter()) - start)
-                start = end
-    return [statistics.median(times) for times in samples]
+    """They take turns, and each scores the median of its best turn, which other programs disturbed least."""
+    turns = [[_turn(function) for function in contestants] for _ in range(_TURNS)]
+    return [min(medians) for medians in zip(*turns, strict=True)]
+
+
+def _turn(function: Callable[[], object]) -> float:
+    function()  # warms the caches
+    times = []
+    start = began = time.perf_counter()
+    while start - began < _TURN_SECONDS:
+        function()
+        times.append((end := time.perf_counter()) - start)
+        start = end
+    return statistics.median(times)
 
 
 def measure(name: str, n: int) -> Timing:
