@@ -15,7 +15,7 @@ from nnhal.hal.errors import HalError, concerning, invalid, require
 from nnhal.hal.graph import Graph, State, Value
 from nnhal.hal.importers.tflite import legacy
 from nnhal.hal.importers.tflite.builtins import CUSTOM, NOT_RUN, find_builtin
-from nnhal.hal.importers.tflite.calls import TENSOR_TYPES, Call, call, constant, like, with_ones
+from nnhal.hal.importers.tflite.calls import Call, call, check_quantization, constant, like, with_ones
 from nnhal.hal.importers.tflite.flatbuffer import Table
 from nnhal.hal.importers.tflite.matching import Matcher
 from nnhal.hal.importers.tflite.reader import RESOURCE, File
@@ -41,11 +41,15 @@ def translate(file: File, index: int) -> Graph:
     translation = _Translation(file)
     graph = Graph()
     scope = _Scope(translation, index, graph, translation.variable_tensors(), depth=0)
-    graph.inputs = [scope.declared(tensor) for tensor in scope.subgraph.inputs]
+    try:
+        graph.inputs = [scope.declared(tensor) for tensor in scope.subgraph.inputs]
+    except HalError:
+        scope.broken.update(scope.subgraph.inputs)  # so that each operator that reads one says what is wrong
+        scope.translate_operators()
+        translation.raise_problems()
+        raise
     require(all(value.data is None for value in graph.inputs), "an input may not be a constant")
     results = scope.run(graph.inputs)
-    if translation.problems:
-        raise invalid(f"cannot run {'; '.join(map(translation.describe, translation.problems))}")
     require(results, "the model has no outputs")
     graph.outputs = _tensors(results)
     for side, values in ((scope.subgraph.inputs, graph.inputs), (scope.subgraph.outputs, graph.outputs)):
@@ -56,7 +60,6 @@ def translate(file: File, index: int) -> Graph:
         if state.next is state.current:
             state.current.data = state.initial
         else:
-            require(state.next.dtype == state.current.dtype, f"variable {variable.name!r} changes its dtype")
             require(
                 fits(state.next.shape, state.current.shape), f"variable {variable.name!r} changes its shape"
             )
@@ -92,10 +95,12 @@ class _Translation:
         self.states[variable] = State(initial=initial.array, current=current, next=current)
         return current
 
-    def describe(self, problem: tuple[str, str]) -> str:
-        (name, reason), places = problem, self.problems[problem]
-        more = f" and {len(places) - _LISTED_PLACES} more" if len(places) > _LISTED_PLACES else ""
-        return f"{name} (operator {', '.join(places[:_LISTED_PLACES])}{more}): {reason}"
+    def raise_problems(self) -> None:
+        lines = []
+        for (name, reason), places in self.problems.items():
+            more = f" and {len(places) - _LISTED_PLACES} more" if len(places) > _LISTED_PLACES else ""
+            lines.append(f"{name} (operator {', '.join(places[:_LISTED_PLACES])}{more}): {reason}")
+        require(not lines, f"cannot run {'; '.join(lines)}")
 
 
 class _Scope:
@@ -124,6 +129,15 @@ class _Scope:
         translation.operators_left -= 1 + len(self.subgraph.operators) + len(self.variables) // 8
         require(translation.operators_left >= 0, "subgraphs are called from too many places")
         self.bound.update(zip(inputs, arguments, strict=True))
+        succeeded = self.translate_operators()
+        if self.depth == 0:
+            translation.raise_problems()
+        require(succeeded, f"it needs subgraph {self.index}")
+        return [self._read(tensor) for tensor in self.subgraph.outputs]
+
+    def translate_operators(self) -> bool:
+        """Carries on past any that is refused."""
+        succeeded = True
         for position, operator in enumerate(self.subgraph.operators):
             code, custom_name = self.file.code(operator)
             outputs = operator.numbers(2, "i")
@@ -133,9 +147,12 @@ class _Scope:
                 self.bound.update(zip(outputs, results, strict=True))
             except HalError as error:
                 place = f"{position} of subgraph {self.index}" if self.depth else str(position)
-                translation.problems.setdefault((_name(code, custom_name), error.message), []).append(place)
+                self.translation.problems.setdefault((_name(code, custom_name), error.message), []).append(
+                    place
+                )
                 self.broken.update(outputs)
-        return [self._read(tensor) for tensor in self.subgraph.outputs]
+                succeeded = False
+        return succeeded
 
     def declared(self, index: int) -> Value:
         with concerning(f"tensor {index}"):
@@ -146,8 +163,6 @@ class _Scope:
             return self.bound[index]
         if variable := self._variable_tensor(index):
             return self.variables[variable]
-        if index in self.broken and self.subgraph.tensor(index).number(1, "b") not in TENSOR_TYPES.values():
-            return constant([0.0], np.float32)  # a stand-in, so that the search for problems can go on
         value = self.bound[index] = self.declared(index)
         if value.data is None and index in self.broken:
             value.shape = value.shape or None
@@ -176,7 +191,13 @@ class _Scope:
         indexes = operator.numbers(1, "i")
         if structural := _STRUCTURAL.get(code):
             options = operator.table(12 if code == _COMPOSITE else 4)
-            return structural[1](self, [self._read(index) for index in indexes], options)
+            results = structural[1](self, [self._read(index) for index in indexes], options)
+            if code == _READ_VARIABLE:
+                return [
+                    self._quantized_as(self.declared(each), *_tensors(results))
+                    for each in operator.numbers(2, "i")
+                ]
+            return results
         builtin = find_builtin(code, custom_name)
         if builtin is None and (code, custom_name) != (CUSTOM, "Convolution2DTransposeBias"):
             raise invalid("an unknown custom operator" if code == CUSTOM else "not supported")
@@ -202,6 +223,16 @@ class _Scope:
         self.variables.update(zip(updated, use.outputs[len(use.results) :], strict=True))
         return use.results
 
+    def _quantized_as(self, model: Value, value: Value) -> Value:
+        """A variable holds stored numbers, which each of its readers and writers scales in its own way."""
+        require(model.dtype == value.dtype, f"expected {model.dtype}, got {value.info}")
+        if model.quantization == value.quantization:
+            return value
+        result = like(model, value.shape)
+        check_quantization(result)
+        self.graph.nodes.append(call("BITCAST", [value], result).as_generic())
+        return result
+
     def densify(self, arguments: list[_Argument], options: Table | None) -> list[_Argument]:
         return arguments  # Sparse constants are made dense as they are read.
 
@@ -214,7 +245,9 @@ class _Scope:
         return [self.variables[variable]]
 
     def assign(self, arguments: list[_Argument], options: Table | None) -> list[_Argument]:
-        self.variables[_variable(arguments, count=2)] = _tensors(arguments[1:])[0]
+        variable = _variable(arguments, count=2)
+        [value] = _tensors(arguments[1:])
+        self.variables[variable] = self._quantized_as(self.variables.get(variable, value), value)
         return []
 
     def once(self, arguments: list[_Argument], options: Table | None) -> list[_Argument]:

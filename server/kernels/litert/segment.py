@@ -4,6 +4,7 @@ They are cut into stages only where Python must see a tensor on its way: for a g
 shape that depends on data, as the state of a recurrent operator, or to clear what a kernel leaves unwritten.
 """
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,6 +20,7 @@ from nnhal.server.kernels.litert.emission import Emitter
 from nnhal.server.kernels.litert.runtime import OMITTED, Flatbuffer, Port, load
 
 _INTERPRETER_BYTES = 2**17
+_THREADED_STAGES = 4
 # An integer operand that is not of the operator's own dtype shapes the result, except in these.
 _INDEXED = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "HASHTABLE_LOOKUP", "DYNAMIC_UPDATE_SLICE")
 _SHAPED_BY_DATA = ("WHERE", "UNIQUE", "RANGE")
@@ -32,7 +34,7 @@ class _Group:
     late: set[Value] = field(default_factory=set)  # final only once the whole group has run
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class _Stage:
     flatbuffer: Flatbuffer
     reads: list[Value]
@@ -59,7 +61,11 @@ class LiteRtSegment:
         self.instance_bytes = self.nbytes + 2 * peak_bytes(wired, outputs) + _INTERPRETER_BYTES * len(groups)
 
     def instantiate(self, threads: int) -> Instance:
-        loaded = [(stage, load(stage.flatbuffer, threads)) for stage in self.stages]
+        # Each interpreter has a thread pool of its own, so only the few largest get one.
+        largest = heapq.nlargest(_THREADED_STAGES, self.stages, key=lambda stage: len(stage.flatbuffer.data))
+        loaded = [
+            (stage, load(stage.flatbuffer, threads if stage in largest else 1)) for stage in self.stages
+        ]
         first = self.stages[0]
         plain = len(loaded) == 1 and not first.guarded and not first.detections
         if plain and (first.reads, first.writes) == (self.inputs, self.outputs):

@@ -374,6 +374,15 @@ def test_unused_detections_are_zero_and_never_an_earlier_callers(prepare):
     assert all(each[:, :2].any() and not each[:, 2:].any() for each in lists)
 
 
+def test_a_text_input_is_refused_along_with_the_rest():
+    file = TfliteFile()
+    main = file.main
+    shape = main.op("SHAPE", [main.input("string", [1])], main.tensor("int32", [1]), "Shape", outType=2)
+    main.returns(main.op("Mine", [shape], main.tensor("int32", [1])))
+    with fails("INVALID_ARGUMENT", "SHAPE .*: tensor 0: string tensors are not supported; Mine"):
+        import_tflite(bytes(file))
+
+
 def test_everything_that_cannot_run_is_listed_at_once():
     file = TfliteFile()
     main = file.main

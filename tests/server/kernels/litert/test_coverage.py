@@ -57,16 +57,12 @@ def is_assigned(node):
 
 
 def with_constant_parameters(case):
-    """The suite always feeds some parameters as inputs. As constants they take the path that real models do."""
+    """The suite always feeds some operators' weights as inputs. In real models they are constants."""
     graph = resolve(case.model)
-    fed = {graph.nodes[0].inputs[0]: None}
-    for value, array in zip(graph.inputs, case.inputs, strict=True):
-        if value in fed:
-            fed[value] = array
-        else:
-            value.data, value.omitted = array, array is None
-    graph.inputs = list(fed)
-    return replace(case, model=to_model(graph), inputs=list(fed.values()))
+    for value, array in zip(graph.inputs[1:], case.inputs[1:], strict=True):
+        value.data, value.omitted = array, array is None
+    del graph.inputs[1:]
+    return replace(case, model=to_model(graph), inputs=case.inputs[:1])
 
 
 def test_every_case_that_the_reference_assigns_to_litert_runs_there():
