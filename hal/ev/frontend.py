@@ -86,7 +86,10 @@ def with_preprocess(model: Model, preprocess: Preprocess) -> tuple[Model, FrameM
             return builder.input(value.name, value.shape, value.dtype, value.quantization)
         shape = (None,) if is_encoded else stage.source.shape(*preprocess.size or (None, None))
         frame = builder.input(value.name, shape, "uint8")
-        return builder.op("cvu.preproc", builder.op("image.decode", frame) if is_encoded else frame, **fields)
+        picture = builder.op("image.decode", frame) if is_encoded else frame
+        canvas = builder.op("cvu.preproc", picture, **fields)
+        canvas.type, canvas.quantization = value.type, value.quantization  # which its numbers already have
+        return canvas
 
     outputs = builder.inline(model, *map(supply, graph.inputs))
     combined = builder.build(*outputs if isinstance(outputs, list) else [outputs])

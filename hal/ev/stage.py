@@ -210,10 +210,10 @@ def in_range(field: str, value: int, least: int, most: int) -> int:
 
 
 def checked_scale(field: str, scale: float) -> float:
-    """The scale as the float32 that kernels use."""
+    """The scale as the float32 that kernels use. Its reciprocal must be finite too."""
     with np.errstate(over="ignore"):
         single = float(np.float32(scale))
-    require(0 < single < math.inf, f"{field} must be finite and positive, got {scale}")
+    require(2.0**-127 < single < math.inf, f"{field} must be finite and positive, got {scale}")
     return single
 
 

@@ -27,8 +27,7 @@ def mover(conversion: Conversion) -> Callable[[Sequence[Block]], Callable[[Array
     names = conversion.source, conversion.target
     source_size, target_size = (dtype_named(name).itemsize for name in names)
     walk = _walker(*([_COPIED_AS[source_size]] * 2 if names[0] == names[1] else names))
-    with np.errstate(over="ignore"):
-        scale = np.float32(conversion.scale if names[0] == "float32" else 1 / conversion.scale)
+    scale = np.float32(conversion.scale if names[0] == "float32" else 1 / conversion.scale)
     settings = float(scale), float(conversion.zero_point), conversion.rounding
 
     def flatten(block: Block) -> tuple[Array, Array, int, int]:
@@ -209,9 +208,21 @@ class _Lanes:
             return self._saturate(b.fadd(b.fpext(steps, exact), offset), target)
         steps = b.fsub((b.uitofp if source == "uint8" else b.sitofp)(bits, exact), offset)
         real = b.fmul(b.fptrunc(steps, self.floats), self.splat(scale))
-        if target == "float16":
-            return b.bitcast(b.fptrunc(real, self.vector(ir.HalfType())), self.integers(16))
-        return b.bitcast(real, self.words)
+        bits = b.bitcast(real, self.words)
+        return self._to_float16(bits) if target == "float16" else bits
+
+    def _to_float16(self, bits: Any) -> Any:
+        """Rounds a number to nearest even. LLVM's own conversion needs a library where the CPU has none."""
+        b, words = self.builder, self.words
+        size = b.and_(bits, words(0x7FFFFFFF))
+        odd = b.and_(b.lshr(size, words(13)), words(1))
+        normal = b.lshr(b.add(b.add(size, words(0xFFF - (112 << 23))), odd), words(13))
+        # Adding a half leaves a subnormal's rounded steps in the low bits.
+        subnormal = b.bitcast(b.fadd(b.bitcast(size, self.floats), self.floats(0.5)), words)
+        half = b.select(b.icmp_signed("<", size, words(113 << 23)), subnormal, normal)
+        half = b.select(b.icmp_signed("<", size, words(143 << 23)), half, words(0x7C00))
+        sign = b.and_(b.lshr(bits, words(16)), words(0x8000))
+        return b.trunc(b.or_(half, sign), self.integers(16))
 
     def _to_bfloat16(self, bits: Any) -> Any:
         """Rounds to nearest even. A NaN keeps only its sign."""

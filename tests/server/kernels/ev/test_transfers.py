@@ -130,6 +130,12 @@ def test_int32_saturates_exactly():
     assert q.tolist() == [2**31 - 1, -(2**31), 2**24 + 1]
 
 
+@pytest.mark.parametrize("q_scale", [2.0**26, 0.25, 3.3])
+def test_float16_rounding_from_subnormals_to_infinity(q_scale):
+    q = np.arange(-(2**15), 2**15, dtype=np.int16)
+    on_both("ev.dequantize", q, q_scale=q_scale, q_zp=0, output_dtype="FP16")
+
+
 def test_cast_rounds_to_even_and_keeps_nan():
     x = np.uint32([0x3F808000, 0x3F818000, 0x3F808001, 0x7F800001, 0x7F7FFFFF, 0x00018000]).view(np.float32)
     short = on_both("ev.cast", x)
