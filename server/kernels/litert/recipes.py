@@ -34,12 +34,13 @@ def _rank(value: Value) -> int:
     return len(value.shape or ())
 
 
-@_recipe("ADD SUB MUL MAXIMUM MINIMUM")
+@_recipe("ADD SUB MUL DIV POW MAXIMUM MINIMUM PRELU")
 def _broadcasting(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
-    """XNNPACK turns a quantized operator with one constant number into a table, and forgets its rank."""
-    for key, other in ("xy", "yx"):
+    """Between quantized tensors XNNPACK makes a table of one constant number, and forgets its rank."""
+    keys = PAIRINGS[name].inputs
+    for key, other in (keys, keys[::-1]):
         value, missing = arguments[key], _rank(outputs[0]) - _rank(arguments[key])
-        if missing and is_quantized(value) and value.data is None and arguments[other].nbytes == 1:
+        if missing and value.data is None and set(arguments[other].shape) == {1}:
             arguments = arguments | {key: tape.reshape(value, like(value, (1,) * missing + value.dims))}
     tape.paired(name, arguments, outputs)
 
