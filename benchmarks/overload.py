@@ -4,6 +4,7 @@ Each server gets Poisson arrivals at twice its own peak, from a generator that s
 queue that is bounded to suit the deadline, and the better of its two protocols is shown.
 """
 
+import dataclasses
 import statistics
 
 from benchmarks import triton
@@ -13,20 +14,23 @@ from nnhal.client.load import Load, LoadTester, Result, Workload
 from nnhal.client.load.results import figure
 
 ROUNDS = 3
-PACE = {"duration": 1.0, "warmup": 0.3, "patience": 1.0}
+PACE = {"duration": 1.5, "warmup": 0.5, "patience": 1.0}
 DEADLINE = 0.1
 TRITON_QUEUES = {"mobilenet": 16, "kws": 64}
 
 
 def overloaded(target: str, name: str, protocol: str, rounds: int) -> tuple[float, Result]:
     """The peak throughput, and the overload that followed it, in the median round."""
-    workload = Workload(name, protocol, inputs=[WORKLOADS[name].x], timeout=DEADLINE)
+    workload = Workload(name, protocol, inputs=[WORKLOADS[name].x])
+    saturate = Load(in_flight=64 if protocol == "burst" else TRITON_QUEUES[name], **PACE)
     laps = []
-    with LoadTester(target, workload) as tester:
+    with (
+        LoadTester(target, workload) as free,
+        LoadTester(target, dataclasses.replace(workload, timeout=DEADLINE)) as hurried,
+    ):
         for _ in range(rounds):
-            in_flight = 64 if protocol == "burst" else TRITON_QUEUES[name]
-            peak = tester.run(Load(in_flight=in_flight, **PACE)).throughput
-            laps.append((peak, tester.run(Load(rate=2 * peak, poisson=True, **PACE))))
+            peak = free.run(saturate).throughput
+            laps.append((peak, hurried.run(Load(rate=2 * peak, poisson=True, **PACE))))
     shares = [result.throughput / peak for peak, result in laps]
     return laps[shares.index(statistics.median_low(shares))]
 

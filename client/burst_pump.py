@@ -68,6 +68,8 @@ class BurstPump:
     def fail(self, call: Pending[Any] | None, error: HalError) -> None:
         """On a stateful burst, nothing that was submitted after the call may run."""
         later: list[Pending[Any]] = []
+        if error.status == ErrorStatus.MISSED_DEADLINE_TRANSIENT:
+            self._shedder.note_miss()
         if self.stateful:
             status = ErrorStatus.DEVICE_UNAVAILABLE if is_loss(error) else ErrorStatus.GENERAL_FAILURE
             ended = HalError(status, f"the stateful burst ended when an execution failed ({error})")

@@ -1,6 +1,6 @@
 """Refuses at once the calls of an overloaded burst that would only be answered late.
 
-A server refuses what its own queue makes hopeless, but it cannot see a backlog in the client or on the wire.
+A server cannot see a backlog in the client or on the wire, and what it refuses has already been sent.
 """
 
 import math
@@ -10,24 +10,30 @@ from typing import Any
 from nnhal.client.pending import Pending
 
 _FEWEST_CALLS = 16
-_QUEUEING_SHARE = 0.5  # of the time that a deadline leaves over the quickest round trip
+# A call may queue for this share of the time that its deadline leaves over the quickest round trip. The share
+# grows while nothing is late, so that one bad moment does not limit a burst for good.
+_QUEUEING_SHARE, _GROWTH_A_SECOND = 0.5, 0.1
+_NO_QUEUE_SHARE = 0.1
 
 
 class Shedder:
-    """Times one call after another. It refuses nothing until one is late, nor once the queue has gone."""
+    """Times one call after another. It refuses calls from the first missed deadline until the queue goes."""
 
     def __init__(self) -> None:
+        self._missed_at = -math.inf
         self._quickest = math.inf
         self._seconds_each = 0.0  # what each call ahead adds to the wait; 0 unless the burst is overloaded
         self._probe: tuple[float, int] | None = None  # when it was submitted, and behind how many
 
+    def note_miss(self) -> None:
+        self._missed_at = time.monotonic()
+
     def admits(self, call: Pending[Any], ahead: int) -> bool:
-        if (
-            self._seconds_each
-            and ahead >= _FEWEST_CALLS
-            and ahead * self._seconds_each > self._allowed_wait(call, time.monotonic())
-        ):
-            return False
+        if self._seconds_each and ahead >= _FEWEST_CALLS:
+            now = time.monotonic()
+            share = _QUEUEING_SHARE + _GROWTH_A_SECOND * (now - self._missed_at)
+            if share < 1 and ahead * self._seconds_each > share * (call.deadline - now - self._quickest):
+                return False
         if self._probe is None:
             self._probe = time.monotonic(), ahead
             call.when_done(self._learn)
@@ -38,10 +44,8 @@ class Shedder:
             (submitted, ahead), self._probe, now = self._probe, None, time.monotonic()
             self._quickest = min(self._quickest, now - submitted)
             waited = now - submitted - self._quickest
-            if waited < self._allowed_wait(call, submitted) / 4:
-                self._seconds_each = 0.0
-            elif now >= call.deadline or self._seconds_each:
-                self._seconds_each = waited / max(ahead, _FEWEST_CALLS)
-
-    def _allowed_wait(self, call: Pending[Any], submitted: float) -> float:
-        return _QUEUEING_SHARE * (call.deadline - submitted - self._quickest)
+            if now >= call.deadline:
+                self.note_miss()
+            if waited < _NO_QUEUE_SHARE * (call.deadline - submitted - self._quickest):
+                self._missed_at = -math.inf
+            self._seconds_each = waited / max(ahead, _FEWEST_CALLS) if self._missed_at > -math.inf else 0.0

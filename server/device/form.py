@@ -35,7 +35,7 @@ class Form:
         self.output_bytes = sum(info.nbytes or 0 for info in program.outputs)  # until one has been seen
         self.seconds = 0.0  # a moving average of one execution on one thread
         self.quick = self.heavy = False
-        self._fastest = math.inf
+        self.fastest = math.inf
 
     def read(self, data: Sequence[Bytes], count: int = 1) -> list[tuple[Array, ...]]:
         """The inputs of `count` executions, from the data of each in turn."""
@@ -54,13 +54,13 @@ class Form:
         return list(zip(*columns, strict=True)) if columns else [()] * count
 
     def observe(self, seconds: float, outputs: Sequence[Array]) -> None:
-        if seconds < self._fastest / 2:  # the runs so far had cold caches, and say little
+        if seconds < self.fastest / 2:  # the runs so far had cold caches, and say little
             self.seconds = seconds
             self.output_bytes = sum(array.nbytes for array in outputs)
         self.seconds += (seconds - self.seconds) / 8
-        self._fastest = min(self._fastest, seconds)
-        self.quick = self._program.steady and self._fastest < _QUICK_SECONDS > self.seconds / 4
-        self.heavy = self._program.threaded and self._fastest > _HEAVY_SECONDS
+        self.fastest = min(self.fastest, seconds)
+        self.quick = self._program.steady and self.fastest < _QUICK_SECONDS > self.seconds / 4
+        self.heavy = self._program.threaded and self.fastest > _HEAVY_SECONDS
 
 
 def as_arrays(items: Sequence[Bytes], dtype: DType, shape: Sequence[int]) -> list[Array]:

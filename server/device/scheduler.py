@@ -14,6 +14,8 @@ from nnhal.server.device.workers import Outcomes, Workers
 
 # How long the event loop may run models before it must look at its sockets again.
 _INLINE_SECONDS = 500e-6
+# A tiny job would spend longer waiting for the GIL on a worker than running, so a frame of them may overrun.
+_TINY_SECONDS, _TINY_OVERRUN = 50e-6, 1.5e-3
 # A job is refused if the queue would use up more of its time than this, since the reply has to travel too.
 _USABLE_SHARE = 0.85
 _JOB_BYTES = 1024
@@ -98,9 +100,10 @@ class Scheduler:
         if not self._inline_until:
             self._inline_until = now + _INLINE_SECONDS
             self._loop.call_soon(self._end_turn)
+        until = self._inline_until + (_TINY_OVERRUN if jobs[0].form.fastest < _TINY_SECONDS else 0.0)
         errors = []
         for job in jobs:
-            if now > self._inline_until or now >= job.deadline:
+            if now > until or now >= job.deadline:
                 break
             job.started = now
             errors.append(job.run_on(instance))
