@@ -118,7 +118,8 @@ class Generator:
         if times := self._outstanding.pop(call, None):
             status, timing = 0, call.timing
             if isinstance(outcome := call.outcome, HalError):
-                self._messages.setdefault(status := outcome.status, outcome.message)
+                status = outcome.status
+                self._messages[status] = outcome.message
             row = (
                 *times,
                 time.monotonic(),

@@ -30,6 +30,6 @@ class Stop(NamedTuple):
 class Finished(NamedTuple):
     busy: float  # the share of the measured time for which the generator's thread ran
     lateness: float  # the mean wait to be sent for which the generator was to blame
-    messages: dict[int, str]  # the first for each status
+    messages: dict[int, str]  # the latest for each status
     server_times: ServerTimes | None
     abandoned: int  # requests that the server may still be working on

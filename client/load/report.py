@@ -39,7 +39,8 @@ class Report:
     @property
     def misses(self) -> list[str]:
         if not self.searched:
-            return [f"{each.load}: {miss}" for each in self.results for miss in self.bounds.missed_by(each)]
+            missed = [(result.load, self.bounds.missed_by(result)) for result in self.results]
+            return [f"{load}: {'; '.join(misses)}" for load, misses in missed if misses]
         return [] if self.highest_rate else ["none of the rates that were tried met the bounds"]
 
     def to_json(self) -> str:

@@ -10,7 +10,7 @@ _ERRORS_WITHIN_P99 = 0.01
 @dataclass(frozen=True)
 class Errors:
     count: int
-    message: str  # of the first
+    message: str  # of the latest
 
 
 @dataclass(frozen=True)
