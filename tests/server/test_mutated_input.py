@@ -1,5 +1,9 @@
+import numpy as np
 import pytest
 
+from nnhal.client import connect
+from nnhal.hal import Model
+from tests.data import data_file
 from tests.server.excesses import ONE_GIGABYTE
 from tests.server.fuzzing import BATCHES, Fuzzer
 from tests.server.specimens import Wire
@@ -25,6 +29,13 @@ def check(server, send, seed):
 
 def test_a_sample_of_mutants(server):
     check(server, lambda f: (f.models(150, "V1_0.jsonl.xz"), f.requests(140), f.commands(60)), seed=-1)
+
+
+def test_a_subnormal_scale_does_not_reach_xnnpack(server):
+    model = Model.load(data_file("models/tiny_kws_dscnn_int8.tflite"))
+    model.main.operands[model.main.operations[7].outputs[0]].scale = 1e-38
+    with connect(server.target) as device:
+        assert device.prepare(model).run(np.zeros((1, 49, 10, 1), np.int8))[0].shape == (1, 12)
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ from nnhal.hal.tensor import Array
 Guard: TypeAlias = Callable[[Call], None]
 
 _GUARDS: dict[str, list[Guard]] = {}
+_LEAST_NORMAL = 2.0**-126
 _POSITIVE = range(1, 2**15)
 _OPTION_RANGES = {
     "padding": range(2),
@@ -49,6 +50,9 @@ def check_call(call: Call) -> None:
         call.check_operands()
         for value in filter(None, (*call.inputs, *call.outputs)):
             check_size(value)
+            scale = value.quantization and value.quantization.scale
+            if isinstance(scale, float) and scale < _LEAST_NORMAL:  # XNNPACK crashes as it loads
+                raise invalid(f"a scale must be a normal float32, got {scale:g}")
         for info in call.intermediates:
             check_quantization(info)
         for name, number in call.options.items():
