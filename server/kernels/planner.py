@@ -174,6 +174,7 @@ class DeferredUnit:
         shapes = tuple(tuple(1 if n is None else n for n in x.shape or ()) for x in self.graph.inputs)
         with contextlib.suppress(HalError):
             self.likely[shapes] = self._compile(shapes, options)
+            del _IN_USE[self, shapes]  # Its key would keep this unit alive, and so its value, for ever.
         return self.likely.get(shapes)
 
     def instantiate(self, host: Host) -> Instance:
