@@ -125,7 +125,7 @@ def _names_an_axis(call: Call) -> None:
 @guard(
     f"{_WEIGHTED} {_POOLS} {_LSTMS} {_RNNS} SVDF CONV_3D CONV_3D_TRANSPOSE LSH_PROJECTION RFFT2D MULTINOMIAL"
 )
-@guard("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR LOG_SOFTMAX TFLite_Detection_PostProcess")
+@guard("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SOFTMAX LOG_SOFTMAX TFLite_Detection_PostProcess")
 def _not_empty(call: Call) -> None:
     for value in filter(None, call.inputs):
         if 0 in value.dims:
