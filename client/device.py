@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import pickle
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
@@ -141,12 +142,19 @@ class Device(Resource[F]):
         """Runs one operator, such as "CONV_2D" or "ev.tessellate", with no model to build."""
         from nnhal.hal.single_op import single_op_model
 
-        model, arrays = single_op_model(name, inputs, **attributes)
-        pieces = _snapshot(model)
-        prepared = self._single_ops.pop(token := digest(pieces), None)
-        if prepared is None:
-            prepared = await self._prepare(preparation.by_upload(pieces, PrepareModelConfig()), math.inf)
-        self._single_ops[token] = prepared
+        # Arrays count by their type alone, so a repeated call builds nothing.
+        plain = all(isinstance(each, np.ndarray) for each in inputs)
+        key = pickle.dumps((name, [(x.dtype, x.shape) for x in inputs], attributes)) if plain else b""
+        if prepared := self._single_ops.pop(key, None):
+            arrays: list[Any] = [
+                np.asarray(x, info.dtype) for x, info in zip(inputs, prepared.inputs, strict=True)
+            ]
+        else:
+            model, arrays = single_op_model(name, inputs, **attributes)
+            pieces = _snapshot(model)
+            key, recipe = key or digest(pieces), preparation.by_upload(pieces, PrepareModelConfig())
+            prepared = self._single_ops.pop(key, None) or await self._prepare(recipe, math.inf)
+        self._single_ops[key] = prepared
         for stale in list(self._single_ops)[:-_MOST_SINGLE_OPS]:
             self._single_ops.pop(stale, None)
         return await prepared._run(prepared._interface.capture(arrays, {}), math.inf, None)

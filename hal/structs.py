@@ -69,7 +69,7 @@ class PrepareModelConfig:
 class Partition:
     """Consecutive operations that one engine runs."""
 
-    engine: str  # "litert", "numpy", "onnxruntime", "ev", "plan" (IF and WHILE) or "folded"
+    engine: str  # "litert", "numpy", "onnxruntime", "ev", "plan" (IF and WHILE), "folded" or "deferred"
     operators: Sequence[str]
     operations: Sequence[int]  # their indexes in the subgraph
     subgraph: int = 0  # 0 is the main one, n is `referenced[n - 1]`

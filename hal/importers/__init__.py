@@ -25,6 +25,6 @@ def load_model(path: str | os.PathLike[str], *, signature: str | None = None) ->
         if path.suffix.lower() == ".onnx":
             from nnhal.hal.importers.onnx import import_onnx
 
-            return import_onnx(data, folder=path.parent)
+            return import_onnx(data, path=path)
         with concerning("not a .tflite file, an .onnx file or a saved model"):
             return decode_model(data)

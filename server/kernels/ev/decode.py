@@ -29,8 +29,8 @@ class Decode:
         encoded = context.tensor(0)
         width, height = image_size(encoded.data)
         claim = self.reserve(_BYTES_PER_PIXEL * width * height)
-        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
-        if image is None or image.shape != (height, width, 3):
+        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB)  # which turns it upright
+        if image is None or sorted(image.shape[:2]) != sorted((height, width)):
             raise invalid(f"the {width}x{height} image is truncated or corrupt")
         hold(image, claim)
         context.outputs = [image]

@@ -1,9 +1,11 @@
+import io
 import struct
 import zlib
 
 import cv2
 import numpy as np
 import pytest
+from PIL import ExifTags, Image, ImageOps
 
 from nnhal.client import Preprocess
 from nnhal.hal import ErrorStatus, HalError, ModelBuilder, Quantization
@@ -110,3 +112,16 @@ def test_bad_images_are_refused(device):
         assert refusal.value.status == ErrorStatus.INVALID_ARGUMENT
     deep_gray = cv2.imencode(".png", IMAGE[..., 0].astype(np.uint16) * 257)[1].tobytes()
     np.testing.assert_array_equal(model.run(deep_gray)[0], IMAGE[..., [0, 0, 0]])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_upright(device, kind, orientation):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(IMAGE[..., 0]).save(file, kind, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(file))
+    [decoded] = device.run_op("image.decode", [file.getvalue()])
+    np.testing.assert_allclose(decoded[..., 0], upright, atol=1)
+    _, mapper = with_preprocess(echo((1, 8, 8, 3)), Preprocess(kind, input="image"))
+    assert mapper(file.getvalue()).frame == upright.size

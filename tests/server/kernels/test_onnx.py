@@ -124,6 +124,16 @@ def test_the_client_reads_only_files_beside_the_model(tmp_path, location):
         Model.load(saved(in_graph(external("w", WEIGHTS, location.format(tmp_path))), folder))
 
 
+def test_a_model_in_a_cache_of_links_finds_its_weights(tmp_path):
+    for folder in (blobs := tmp_path / "blobs", snapshot := tmp_path / "snapshot"):
+        folder.mkdir()
+    WEIGHTS.tofile(blobs / "9f86d0")
+    (snapshot / "weights.bin").symlink_to(blobs / "9f86d0")
+    (snapshot / "model.onnx").symlink_to(saved(in_graph(external("w", WEIGHTS, "weights.bin")), blobs))
+    model = Model.load(snapshot / "model.onnx")
+    assert WEIGHTS.tobytes() in [bytes(pool.data) for pool in model.pools]
+
+
 @pytest.mark.parametrize("entries", [{"offset": 4}, {"offset": -1}, {"offset": "x"}, {"length": 4096}])
 def test_external_weights_must_lie_within_their_file(tmp_path, entries):
     WEIGHTS.tofile(tmp_path / "weights.bin")
@@ -158,7 +168,7 @@ def test_corrupt_files_are_refused_or_imported(tmp_path):
         corrupt = bytearray(data[: rng.choice([len(data), len(data), rng.randrange(100, len(data))])])
         corrupt[rng.randrange(-100, 100)] = rng.randrange(256)
         try:
-            assert import_onnx(bytes(corrupt), folder=tmp_path).main.operations
+            assert import_onnx(bytes(corrupt), path=tmp_path / "model.onnx").main.operations
         except HalError:
             refused += 1
     assert 300 < refused < 1000
@@ -166,7 +176,7 @@ def test_corrupt_files_are_refused_or_imported(tmp_path):
 
 def test_importing_copies_no_weights(tmp_path):
     data = in_graph(from_array(np.ones(2**16, np.float32), "w")).SerializeToString()
-    [pool] = import_onnx(data, folder=tmp_path).pools
+    [pool] = import_onnx(data, path=tmp_path / "model.onnx").pools
     assert np.shares_memory(np.frombuffer(pool.data, np.uint8), np.frombuffer(data, np.uint8))
 
 
