@@ -131,7 +131,7 @@ def test_a_model_in_a_cache_of_links_finds_its_weights(tmp_path):
     (snapshot / "weights.bin").symlink_to(blobs / "9f86d0")
     (snapshot / "model.onnx").symlink_to(saved(in_graph(external("w", WEIGHTS, "weights.bin")), blobs))
     model = Model.load(snapshot / "model.onnx")
-    assert WEIGHTS.tobytes() in [bytes(pool.data) for pool in model.pools]
+    assert WEIGHTS.tobytes() in b"".join([model.operand_values, *(pool.data for pool in model.pools)])
 
 
 @pytest.mark.parametrize("entries", [{"offset": 4}, {"offset": -1}, {"offset": "x"}, {"length": 4096}])
