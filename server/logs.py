@@ -11,8 +11,14 @@ _PLAIN = re.compile(r"[\w.:/@+-]+", re.ASCII)
 def configure_logs(level: str, form: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json=form == "json"))
+    handler.addFilter(_is_news)
     logging.basicConfig(handlers=[handler])
     logging.getLogger("nnhal").setLevel(level.upper())
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """When a caller leaves just as its answer does, gRPC reports that as an error, with a traceback."""
+    return not (record.name.startswith("grpc") and str(record.msg).startswith("ExecuteBatchError"))
 
 
 class _Formatter(logging.Formatter):

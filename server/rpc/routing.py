@@ -16,7 +16,6 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 
 from nnhal.hal import ErrorStatus, HalError
-from nnhal.hal.errors import require
 from nnhal.protos import status
 from nnhal.server.access import Access, UnauthenticatedError
 from nnhal.server.device.caller import Caller, Origin
@@ -148,7 +147,8 @@ class Router:
             finally:
                 traffic.arriving.release()
             if request is None:
-                require(public, "the call has no request")
+                if not public:
+                    raise HalError(ErrorStatus.MISSED_DEADLINE_PERSISTENT, "the call ended with no request")
                 request = request_class and request_class()  # HAProxy's health check cannot send one
             return await function(request, stream.origin if one_reply else stream)
 

@@ -99,13 +99,13 @@ def test_mutants_under_the_cap(container, kind, seed, count):
     assert fuzzer.faults == []
 
 
-@pytest.mark.parametrize("options", ["size=64k,mode=777", "ro"], ids=["full", "read-only"])
-def test_a_useless_cache_disk_costs_only_the_cache_and_sigterm_ends_cleanly(options):
-    with started(f"--tmpfs=/var/cache/nnhal:{options}") as container:
+@pytest.mark.parametrize(("option", "cause"), [("tmpfs-size=64k", "No space"), ("ro=true", "Read-only")])
+def test_a_useless_cache_disk_costs_only_the_cache_and_sigterm_ends_cleanly(option, cause):
+    with started(f"--mount=type=tmpfs,destination=/var/cache/nnhal,U=true,{option}") as container:
         with connect(container.target) as device:
             model = device.prepare(data_file("models/tiny_vww96_f32.tflite"))
             assert model.run(np.zeros((1, 96, 96, 3), np.float32))[0].sum() == pytest.approx(1)
-        assert "cannot write the cache" in container.records("warning")[0]["message"]
+        assert cause in container.records("warning")[0]["message"]
         run(*PODMAN, "stop", container.id)
         assert run(*PODMAN, "wait", container.id).stdout == "0\n"
 

@@ -82,6 +82,10 @@ def test_callers_that_leave_are_not_worth_a_warning(server):
             with pytest.raises(HalError):
                 fence.wait(timeout=0.05)
             waiting.cancel()
+            for step in range(300):  # some of these leave at the very moment of their answer
+                late = request_of("IFence/waitOnHost", fence=fence.handle, deadline_ns=10**6)
+                with pytest.raises(grpc.RpcError):
+                    wire.send("IFence/waitOnHost", late, timeout=0.001 + step * 1e-5)
         device.get_type()
     assert {record["level"] for record in server.records()} == {"info"}
     assert "Traceback" not in server.log.read_text()
