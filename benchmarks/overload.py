@@ -36,7 +36,9 @@ def overloaded(target: str, name: str, protocol: str, rounds: int) -> tuple[floa
 
 
 def show(name: str, server: str, peak: float, result: Result) -> None:
-    if result.generator_limit:
+    if "Connection refused" in str(result.errors):
+        server += " (it crashed)"
+    elif result.generator_limit:
         server += " (the generator was the limit)"
     times = [each.get(p) for each in (result.latency_ms, result.failure_ms) for p in ("p50", "p99")]
     cells = [
