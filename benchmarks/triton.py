@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 import uv
 
 from nnhal.protos.kserve.datatypes import DATATYPES
@@ -157,7 +158,8 @@ def serve(models: Mapping[str, Model]) -> Iterator[Triton]:
                     time.sleep(0.005)
                 yield Triton(f"{host}:{port}", process.pid)
             finally:
-                process.terminate()
+                if process.poll() is None:
+                    _stop(psutil.Process(process.pid))
 
 
 def perf_analyzer(target: str, model: str, *flags: str, in_flight: int = 64, seconds: float = 1.5) -> float:
@@ -181,3 +183,12 @@ def perf_analyzer(target: str, model: str, *flags: str, in_flight: int = 64, sec
 def _listening(host: str, port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((host, port)) == 0
+
+
+def _stop(server: psutil.Process) -> None:
+    """The backend's processes can outlive the server."""
+    family = [server, *server.children(recursive=True)]
+    server.terminate()
+    for process in psutil.wait_procs(family, timeout=10)[1]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
