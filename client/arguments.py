@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nnhal.client.storage import Buffer, ServerMemory
 from nnhal.client.tensors import checked_array, raw_bytes
 from nnhal.hal import (
@@ -21,13 +23,13 @@ from nnhal.hal.errors import invalid, require
 from nnhal.hal.model import Bytes
 from nnhal.hal.short_form import flatten_shapes
 from nnhal.hal.tensor import fits, known
-from nnhal.hal.wire import field_header
+from nnhal.hal.wire import field_header, tensor_fields
 from nnhal.protos.v1 import model_pb2, request_pb2
 from nnhal.protos.v1.prepared_model_pb2 import ExecuteRequest, ExecuteWithConfigRequest
 
 _MOST_LAYOUTS = 256
 _ANY_SIZE = 2**32  # the capacity offered for an output of open shape; it costs nothing
-_COPIED_TWICE = 16_384  # below this size, a second copy is quicker than a view
+_INPUTS = ExecuteRequest.INPUTS_FIELD_NUMBER
 
 
 class Captured(NamedTuple):
@@ -55,8 +57,11 @@ class Interface:
         self._positions = {name: position for names in namings for position, name in enumerate(names)}
         self._layouts: dict[object, _Layout] = {}  # for the dtypes and shapes that have passed the checks
 
-    def capture(self, args: Sequence[Any], named: Mapping[str, Any]) -> Captured:
-        """In the short form if every input is an array."""
+    def capture(self, args: Sequence[Any], named: Mapping[str, Any], head: bytes = b"") -> Captured:
+        """In the short form if every input is an array.
+
+        With a `head`, that form is a whole message (head, shapes, inputs), which need not be copied again.
+        """
         try:
             layout = None if named else self._layouts.get(tuple([(a.dtype, a.shape) for a in args]))
         except (AttributeError, TypeError):
@@ -66,10 +71,15 @@ class Interface:
             if any(value is None or isinstance(value, Buffer | ServerMemory) for value in args):
                 return self.capture_request(args, None, ExecutionConfig())
             layout = self._layout_of(args)
-        pieces: list[Bytes] = []
+        start = head and head + layout.shapes
+        pieces: list[Any] = [start]
         for header, array in zip(layout.headers, args):  # noqa: B905
-            pieces += header, array.tobytes() if array.nbytes < _COPIED_TWICE else raw_bytes(array)
-        return Captured(b"".join(pieces), layout.shapes)
+            pieces += header, array
+        try:
+            return Captured(b"".join(pieces), layout.shapes)
+        except TypeError:  # an array is not contiguous
+            pieces = [start, *tensor_fields(_INPUTS, map(np.ascontiguousarray, args))]
+            return Captured(b"".join(pieces), layout.shapes)
 
     def arrange(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """One checked value for each input, in order."""
@@ -133,7 +143,7 @@ class Interface:
             shapes = request_pb2.Shapes(
                 ranks_and_extents=flatten_shapes(tuple(array.shape for array in arrays))
             )
-            headers = [field_header(ExecuteRequest.INPUTS_FIELD_NUMBER, array.nbytes) for array in arrays]
+            headers = [field_header(_INPUTS, array.nbytes) for array in arrays]
             layout = self._layouts[key] = _Layout(
                 headers, ExecuteRequest(input_shapes=shapes).SerializeToString()
             )

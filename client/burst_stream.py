@@ -11,8 +11,9 @@ import numpy as np
 from nnhal.client.link import Link
 from nnhal.client.pending import Pending
 from nnhal.client.promise import Doorbell
-from nnhal.client.tensors import arrays_of
+from nnhal.client.tensors import arrays_of, parse_outputs
 from nnhal.hal import ErrorStatus, ExecutionResult, HalError, Timing
+from nnhal.hal.model import Bytes
 from nnhal.hal.serde import from_proto
 from nnhal.hal.short_form import split_shapes
 from nnhal.hal.wire import field_header
@@ -152,10 +153,10 @@ class BurstStream:
         return b"".join([head.SerializeToString(), shapes, *[call.captured.fields for call in calls]])
 
     def _on_frame(self, data: bytes) -> None:
-        frame = pb.BurstReplyFrame.FromString(data)
+        frame, outputs = parse_outputs(pb.BurstReplyFrame, data)
         was_full = len(self.sent) >= _WINDOW_CALLS or self._bytes_sent - self._bytes_answered >= _WINDOW_BYTES
         if ids := frame.ids[:]:
-            self._on_short_replies(frame, [self.sent.pop(tag) for tag in ids])
+            self._on_short_replies(frame, outputs, [self.sent.pop(tag) for tag in ids])
         for reply in frame.replies:
             self._on_reply(reply, self.sent.pop(reply.id))
         if frame.draining:
@@ -163,8 +164,10 @@ class BurstStream:
         if was_full or self._pump.queue:
             self.bell.ring()
 
-    def _on_short_replies(self, frame: pb.BurstReplyFrame, calls: list[Pending[Any]]) -> None:
-        infos, data, count = self._pump.outputs, frame.outputs[:], len(calls)
+    def _on_short_replies(
+        self, frame: pb.BurstReplyFrame, data: list[Bytes], calls: list[Pending[Any]]
+    ) -> None:
+        infos, count = self._pump.outputs, len(calls)
         columns = []
         for position, shape in enumerate(split_shapes(frame.output_shapes.ranks_and_extents[:])):
             block = np.ndarray(

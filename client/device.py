@@ -157,7 +157,7 @@ class Device(Resource[F]):
         self._single_ops[key] = prepared
         for stale in list(self._single_ops)[:-_MOST_SINGLE_OPS]:
             self._single_ops.pop(stale, None)
-        return await prepared._run(prepared._interface.capture(arrays, {}), math.inf, None)
+        return await prepared._run(prepared._capture(arrays, {}), math.inf, None)
 
     @operation
     async def upload(self, data: Array | Bytes) -> ServerMemory[F]:

@@ -88,12 +88,13 @@ class Link:
         creates: bool = False,
     ) -> M:
         data = request if isinstance(request, bytes) else request.SerializeToString()
-        self.check_size(len(data))
+        return reply.FromString(await self.call_raw(method, data, deadline, creates=creates))
+
+    async def call_raw(self, method: str, request: bytes, deadline: float, *, creates: bool = False) -> bytes:
+        self.check_size(len(request))
         with self.in_use():
             metadata = self._in_session if creates else self.metadata
-            return reply.FromString(
-                await self.channel.call(f"/nnhal.v1.{method}", data, _timeout(deadline), metadata)
-            )
+            return await self.channel.call(f"/nnhal.v1.{method}", request, _timeout(deadline), metadata)
 
     async def upload(self, method: str, requests: Iterable[bytes], reply: type[M], deadline: float) -> M:
         with self.in_use():

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import AsyncIterable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
 
 from nnhal.client.arguments import Captured, Interface, capture_hal, execution_config
@@ -15,12 +15,12 @@ from nnhal.client.promise import deadline_in, deadline_in_ns, time_left
 from nnhal.client.remote import Holding
 from nnhal.client.runtime import F, Resource, hal_method, operation
 from nnhal.client.storage import Buffer
-from nnhal.client.tensors import arrays_of, to_array
+from nnhal.client.tensors import arrays_of, parse_outputs, to_array
 from nnhal.hal import ExecutionConfig, ExecutionResult, ModelSignature, Partition, Request, TensorInfo
 from nnhal.hal.errors import invalid
 from nnhal.hal.ev.frontend import FrameMapper, FrameMapping
 from nnhal.hal.model import Bytes, TensorSpec
-from nnhal.hal.serde import from_proto
+from nnhal.hal.serde import from_bytes, from_proto
 from nnhal.hal.tensor import Array
 from nnhal.protos.v1 import prepared_model_pb2 as pb
 from nnhal.protos.v1 import request_pb2
@@ -69,7 +69,7 @@ class PreparedModel(Resource[F]):
         """
         deadline, interface = deadline_in(timeout), self._interface
         if outputs is None and loop_timeout is None:
-            captured = interface.capture(inputs, named)
+            captured = self._capture(inputs, named)
         else:
             captured = interface.capture_request(
                 interface.arrange(inputs, named), outputs, execution_config(loop_timeout)
@@ -129,13 +129,13 @@ class PreparedModel(Resource[F]):
         config = ExecutionConfig(
             measure_timing=measure_timing, loop_timeout_duration_ns=loop_timeout_duration_ns
         )
-        return self._execute_hal(capture_hal(request, config), deadline_ns)
+        return self._execute_request(capture_hal(request, config), deadline_in_ns(deadline_ns))
 
     @hal_method
     def execute_synchronously_with_config(
         self, request: Request, config: ExecutionConfig, deadline_ns: int = -1
     ) -> Coroutine[Any, Any, ExecutionResult]:
-        return self._execute_hal(capture_hal(request, config), deadline_ns)
+        return self._execute_request(capture_hal(request, config), deadline_in_ns(deadline_ns))
 
     @hal_method
     def execute_fenced(
@@ -190,27 +190,30 @@ class PreparedModel(Resource[F]):
     def _burst(self, *, stateful: bool, measure_timing: bool) -> Burst[F]:
         return Burst(self._handle, self._interface, stateful=stateful, measure_timing=measure_timing)
 
+    def _capture(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Captured:
+        return self._interface.capture(inputs, named, _naming(self._handle.latest.handle))
+
     async def _run(self, captured: Captured, deadline: float, kept: Sequence[Any] | None) -> list[Array]:
-        reply = await self._execute(captured, deadline)
         if captured.shapes is None:
-            return arrays_of(from_proto(ExecutionResult, reply), self.outputs, kept)
+            return arrays_of(await self._execute_request(captured, deadline), self.outputs, kept)
+        data = await self._execute("IPreparedModel/executeSynchronously", captured, deadline)
+        reply, outputs = parse_outputs(request_pb2.ExecutionResult, data)
         return [
-            to_array(data, info.dtype, shape.dimensions[:])
-            for data, shape, info in zip(reply.outputs, reply.output_shapes, self.outputs, strict=True)
+            to_array(output, info.dtype, shape.dimensions[:])
+            for output, shape, info in zip(outputs, reply.output_shapes, self.outputs, strict=True)
         ]
 
-    async def _execute_hal(self, captured: Captured, deadline_ns: int) -> ExecutionResult:
-        return from_proto(ExecutionResult, await self._execute(captured, deadline_in_ns(deadline_ns)))
+    async def _execute_request(self, captured: Captured, deadline: float) -> ExecutionResult:
+        data = await self._execute("IPreparedModel/executeSynchronouslyWithConfig", captured, deadline)
+        return from_bytes(ExecutionResult, data)
 
-    async def _execute(self, captured: Captured, deadline: float) -> request_pb2.ExecutionResult:
-        method = "IPreparedModel/executeSynchronously" + ("WithConfig" if captured.shapes is None else "")
+    def _execute(self, method: str, captured: Captured, deadline: float) -> Awaitable[bytes]:
+        def send(held: Holding) -> Awaitable[bytes]:
+            data, naming = captured.fields, _naming(held.handle)
+            # Of a field that comes twice, the later counts.
+            return held.link.call_raw(method, data if data.startswith(naming) else data + naming, deadline)
 
-        async def send(held: Holding) -> request_pb2.ExecutionResult:
-            head = pb.ExecuteRequest(prepared_model=held.handle).SerializeToString()
-            data = b"".join([head, captured.shapes or b"", captured.fields])
-            return await held.link.call(method, data, request_pb2.ExecutionResult, deadline)
-
-        return await self._handle.use(send, deadline, portable=captured.portable)
+        return self._handle.use(send, deadline, portable=captured.portable)
 
     async def _execute_fenced(
         self, captured: Captured, wait_for: Sequence[Fence[F]], deadline_ns: int, duration_ns: int
@@ -237,3 +240,8 @@ class PreparedModel(Resource[F]):
         submission = held.link.submit(head.SerializeToString() + captured.fields)
         decode = functools.partial(arrays_of, infos=self.outputs, kept=kept)
         return Fence(held.link, submission.fence, submission, decode)
+
+
+@functools.lru_cache(256)
+def _naming(handle: str) -> bytes:
+    return pb.ExecuteRequest(prepared_model=handle).SerializeToString()

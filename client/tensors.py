@@ -1,7 +1,7 @@
 """Arrays to and from bytes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,6 +9,10 @@ from nnhal.hal import ErrorStatus, ExecutionResult, HalError, TensorInfo
 from nnhal.hal.errors import invalid
 from nnhal.hal.model import Bytes
 from nnhal.hal.tensor import Array, DType, fits
+from nnhal.hal.wire import WORTH_SPLITTING, split_off
+from nnhal.protos.v1 import burst_pb2, request_pb2
+
+M = TypeVar("M", burst_pb2.BurstReplyFrame, request_pb2.ExecutionResult)
 
 
 def checked_array(given: Any, info: TensorInfo, what: str) -> Array:
@@ -32,6 +36,15 @@ def checked_array(given: Any, info: TensorInfo, what: str) -> Array:
 def raw_bytes(array: Array) -> memoryview:
     """A view of the array where its layout allows."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def parse_outputs(kind: type[M], data: bytes) -> tuple[M, list[Bytes]]:
+    """A reply, and apart from it its `outputs`, which in a large one are views."""
+    if len(data) > WORTH_SPLITTING:
+        rest, outputs = split_off(data, kind.OUTPUTS_FIELD_NUMBER)
+        return kind.FromString(rest), outputs
+    reply = kind.FromString(data)
+    return reply, list(reply.outputs[:])
 
 
 def to_array(data: Bytes, dtype: DType, shape: Sequence[int]) -> Array:

@@ -14,7 +14,8 @@ def flatten_shapes(shapes: tuple[Extents, ...]) -> Extents:
 
 
 def split_shapes(numbers: Sequence[int]) -> tuple[Extents, ...]:
-    shapes, start = [], 0
+    shapes: list[Extents] = []
+    start = 0
     while start < len(numbers):
         end = start + 1 + numbers[start]
         if not start < end <= len(numbers):

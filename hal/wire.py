@@ -1,10 +1,15 @@
 """Protobuf's outermost framing, so that weights and tensors pass in and out of messages uncopied."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from nnhal.hal.errors import invalid
 from nnhal.hal.model import Bytes
+from nnhal.hal.tensor import Array
+
+# Below this size, letting protobuf copy a message's data is quicker than walking it in Python.
+WORTH_SPLITTING = 64 * 1024
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
@@ -16,6 +21,7 @@ class WireField(NamedTuple):
     contents: memoryview | None  # of a bytes, string or message field
 
 
+@functools.lru_cache(1024)
 def field_header(number: int, length: int) -> bytes:
     """What precedes the `length` bytes of a bytes or message field."""
     return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(length)
@@ -41,6 +47,26 @@ def split_fields(message: Bytes) -> Iterator[WireField]:
         if end > len(view):
             raise invalid(f"truncated: the field at byte {start} ends at {end}, past all {len(view)} bytes")
         yield WireField(tag >> 3, view[start:end], contents)
+
+
+def split_off(message: Bytes, number: int) -> tuple[bytes, list[Bytes]]:
+    """The message without one repeated bytes field, and that field's items as views."""
+    rest: list[Bytes] = []
+    items: list[Bytes] = []
+    for field in split_fields(message):
+        if field.number == number and field.contents is not None:
+            items.append(field.contents)
+        else:
+            rest.append(field.whole)
+    return b"".join(rest), items
+
+
+def tensor_fields(number: int, arrays: Iterable[Array]) -> list[Any]:
+    """Pieces for `bytes.join` that add C-contiguous arrays to a repeated bytes field."""
+    pieces: list[Any] = []
+    for array in arrays:
+        pieces += field_header(number, array.nbytes), array
+    return pieces
 
 
 def _varint(number: int) -> bytes:

@@ -21,7 +21,8 @@ from nnhal.server.settings import Settings
 
 log = logging.getLogger("nnhal")
 
-_TRIM_SECONDS = 2.0
+_TRIM_SECONDS = 1.0
+_BUSY_SECONDS_BETWEEN_TRIMS = 60.0
 
 
 def main() -> None:
@@ -74,12 +75,15 @@ def _exit_with_supervisor() -> None:
 
 def _return_free_memory() -> None:
     """glibc keeps what is freed in mid-heap, so a busy moment would otherwise stay resident for good."""
-    trim, worked = getattr(ctypes.CDLL(None), "malloc_trim", None), 0.0
+    trim, trimmed_at = getattr(ctypes.CDLL(None), "malloc_trim", None), 0.0
     while trim:
+        before = time.process_time()
         time.sleep(_TRIM_SECONDS)
-        if time.process_time() - worked > 0.01:
-            trim(0)
         worked = time.process_time()
+        quiet = worked - before < _TRIM_SECONDS / 20
+        if worked - trimmed_at > (0.02 if quiet else _BUSY_SECONDS_BETWEEN_TRIMS):
+            trim(0)
+            trimmed_at = time.process_time()
 
 
 def _allow_all_open_files() -> None:

@@ -19,6 +19,15 @@ log = logging.getLogger("nnhal")
 
 _STARTUP_SECONDS = 60.0
 _LONGEST_PAUSE = 5.0
+_ENVIRONMENT = {
+    "GRPC_VERBOSITY": "NONE",
+    "OPENBLAS_NUM_THREADS": "1",  # executions run side by side already; a pool would only spin beside them
+    # glibc would hand each tensor's pages back to the kernel, and faulting them in again costs more than
+    # sending them. The serving process trims its heap when it is quiet, which only the main arena allows.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 class StartError(Exception):
@@ -62,8 +71,7 @@ class Supervisor:
     def _run_process(self) -> int:
         reports, theirs = os.pipe()
         command = [sys.executable, "-P", "-m", "nnhal.server.serving_process", str(theirs)]
-        # The device runs executions side by side itself; a BLAS pool would only spin beside them.
-        environment = {"OPENBLAS_NUM_THREADS": "1", "GRPC_VERBOSITY": "NONE", **os.environ}
+        environment = _ENVIRONMENT | os.environ
         self._error = ""
         with (
             os.fdopen(reports, "rb", buffering=0) as lines,

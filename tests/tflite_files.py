@@ -17,7 +17,9 @@ class TfliteFile:
     """`main` is its first subgraph."""
 
     def __init__(self):
-        self.model = fill(schema.ModelT(), version=3, operatorCodes=[], subgraphs=[], buffers=[schema.BufferT()])
+        self.model = fill(
+            schema.ModelT(), version=3, operatorCodes=[], subgraphs=[], buffers=[schema.BufferT()]
+        )
         self.main = self.subgraph()
 
     def subgraph(self):
@@ -25,10 +27,15 @@ class TfliteFile:
 
     def sign(self, key, subgraph, inputs, outputs):
         def named(tensors):
-            return [fill(schema.TensorMapT(), name=name, tensorIndex=index) for name, index in tensors.items()]
+            return [
+                fill(schema.TensorMapT(), name=name, tensorIndex=index) for name, index in tensors.items()
+            ]
 
         fields = {"inputs": named(inputs), "outputs": named(outputs), "subgraphIndex": subgraph.index}
-        self.model.signatureDefs = [*(self.model.signatureDefs or []), fill(schema.SignatureDefT(), signatureKey=key, **fields)]
+        self.model.signatureDefs = [
+            *(self.model.signatureDefs or []),
+            fill(schema.SignatureDefT(), signatureKey=key, **fields),
+        ]
 
     def __bytes__(self):
         builder = flatbuffers.Builder()
@@ -47,10 +54,17 @@ class Subgraph:
     def tensor(self, dtype, shape=(), scale=None, zero_point=0, axis=0, **fields):
         """An extent of -1 is open."""
         tensor = fill(schema.TensorT(), type=getattr(schema.TensorType, dtype.upper()), **fields)
-        tensor.shape, tensor.shapeSignature = [abs(extent) for extent in shape], list(shape) if -1 in shape else None
+        tensor.shape, tensor.shapeSignature = (
+            [abs(extent) for extent in shape],
+            list(shape) if -1 in shape else None,
+        )
         if scale is not None:
             scales = np.ravel(scale).tolist()
-            quantization = {"scale": scales, "zeroPoint": [zero_point] * len(scales), "quantizedDimension": axis}
+            quantization = {
+                "scale": scales,
+                "zeroPoint": [zero_point] * len(scales),
+                "quantizedDimension": axis,
+            }
             tensor.quantization = fill(schema.QuantizationParametersT(), **quantization)
         self.table.tensors.append(tensor)
         return len(self.table.tensors) - 1
@@ -62,7 +76,9 @@ class Subgraph:
     def constant(self, data, dtype=None, shape=None, **fields):
         data = np.asarray(data, None if hasattr(data, "dtype") else dtype or "int32")
         self.model.buffers.append(fill(schema.BufferT(), data=np.frombuffer(data.tobytes(), np.uint8)))
-        return self.tensor(dtype or data.dtype.name, shape or data.shape, buffer=len(self.model.buffers) - 1, **fields)
+        return self.tensor(
+            dtype or data.dtype.name, shape or data.shape, buffer=len(self.model.buffers) - 1, **fields
+        )
 
     def op(self, name, inputs, outputs, table=None, /, **options):
         """`table` names the options, as "Conv2D" does Conv2DOptions. Any name but a builtin's is custom."""
@@ -104,7 +120,9 @@ class Litert:
         for each, array in zip(details, inputs, strict=True):
             interpreter.set_tensor(each["index"], array)
         interpreter.invoke()
-        return [np.asarray(interpreter.get_tensor(each["index"])) for each in interpreter.get_output_details()]
+        return [
+            np.asarray(interpreter.get_tensor(each["index"])) for each in interpreter.get_output_details()
+        ]
 
 
 def random_inputs(infos, rng, batch=1):

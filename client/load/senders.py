@@ -11,10 +11,12 @@ from nnhal.client.model import PreparedModel
 from nnhal.client.pending import Pending
 from nnhal.client.promise import Promise, deadline_in
 from nnhal.client.runtime import Asyncio
+from nnhal.client.tensors import parse_outputs
 from nnhal.hal import HalError, TensorInfo, Timing
 from nnhal.hal.serde import from_proto
 from nnhal.hal.tensor import Array
 from nnhal.protos.v1.prepared_model_pb2 import ExecuteRequest
+from nnhal.protos.v1.request_pb2 import ExecutionResult
 
 _MEASURE_TIMING = ExecuteRequest(measure_timing=True).SerializeToString()
 
@@ -105,6 +107,7 @@ class SingleSender(_NativeSender):
     async def _execute(self, call: Call, sample: Any, deadline: float) -> None:
         first = await self._model._handle.current(deadline)
         try:
-            call.timing = from_proto(Timing, (await self._model._execute(sample, deadline)).timing)
+            reply = await self._model._execute("IPreparedModel/executeSynchronously", sample, deadline)
+            call.timing = from_proto(Timing, parse_outputs(ExecutionResult, reply)[0].timing)
         finally:
             call.resent = self._model._handle.latest is not first

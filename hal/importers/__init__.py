@@ -18,7 +18,7 @@ def load_model(path: str | os.PathLike[str], *, signature: str | None = None) ->
     except OSError as error:
         raise invalid(f"cannot read {path}: {error.strerror}") from error
     with concerning(path):
-        if data[4:8] == b"TFL3" or path.suffix.lower() == ".tflite":
+        if bytes(data[4:8]) == b"TFL3" or path.suffix.lower() == ".tflite":
             from nnhal.hal.importers.tflite import import_tflite
 
             return import_tflite(data, signature=signature)

@@ -3,9 +3,9 @@
 import asyncio
 import collections
 import functools
-import itertools
 import math
 import time
+from types import MappingProxyType
 from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
@@ -13,8 +13,11 @@ from google.protobuf.message import Message
 
 from nnhal.hal import HalError
 from nnhal.hal.errors import invalid, require
+from nnhal.hal.model import Bytes
 from nnhal.hal.serde import to_proto
 from nnhal.hal.short_form import flatten_shapes
+from nnhal.hal.tensor import Array
+from nnhal.hal.wire import tensor_fields
 from nnhal.protos.status import to_status
 from nnhal.protos.v1 import burst_pb2 as pb
 from nnhal.server.device.burst import Burst
@@ -36,11 +39,12 @@ _UNCOUNTED_BYTES = 128 * 1024
 
 class BurstServicer(Servicer):
     service = pb.DESCRIPTOR.services_by_name["IBurst"]
+    tensor_fields = MappingProxyType({"exchange": "inputs"})
 
     async def exchange(self, stream: Stream) -> None:
         if (first := await stream.read()) is None:
             return
-        handle, caller = first.burst, stream.origin.caller
+        handle, caller = first[0].burst, stream.origin.caller
         burst = self.registry.get(Burst, handle, caller)
         self.registry.release(handle, caller)  # the stream is now its only way in, and keeps it alive
         await _Exchange(self.device, burst, stream).serve(first, self.draining)
@@ -84,11 +88,11 @@ class _Exchange:
         self._has_output = asyncio.Event()
         self._wrote = asyncio.Event()
 
-    async def serve(self, frame: pb.BurstFrame | None, draining: asyncio.Event) -> None:
+    async def serve(self, frame: tuple[pb.BurstFrame, list[Bytes]] | None, draining: asyncio.Event) -> None:
         tasks = [asyncio.create_task(self._write()), asyncio.create_task(self._watch(draining))]
         try:
             while frame is not None:
-                self._accept(frame)
+                self._accept(*frame)
                 if self._has_output.is_set():
                     await asyncio.sleep(0)  # a reply that is ready leaves before the next read is set up
                 while (due := self._due()) >= WINDOW_CALLS or (
@@ -112,7 +116,7 @@ class _Exchange:
         self._wrote.clear()
         await self._wrote.wait()
 
-    def _accept(self, frame: pb.BurstFrame) -> None:
+    def _accept(self, frame: pb.BurstFrame, data: list[Bytes]) -> None:
         ids = frame.ids
         if len(ids) + len(frame.calls) + len(frame.cancel) > MOST_CALLS_IN_FRAME:
             raise invalid(f"a frame holds at most {MOST_CALLS_IN_FRAME} calls")
@@ -122,7 +126,7 @@ class _Exchange:
             except HalError as error:
                 self._reply(pb.BurstReply(id=call.id, error=to_status(error)))
         if ids:
-            self._accept_short(frame, ids[:], frame.inputs[:], frame.deadlines_ns[:])
+            self._accept_short(frame, ids[:], data, frame.deadlines_ns[:])
         if frame.cancel:
             unwanted = set(frame.cancel)
             for job in [job for job in self._running if job.tag in unwanted]:
@@ -143,7 +147,7 @@ class _Exchange:
         self._start([job], bound.held_bytes)
 
     def _accept_short(
-        self, frame: pb.BurstFrame, ids: list[int], data: list[bytes], deadlines_ns: list[int]
+        self, frame: pb.BurstFrame, ids: list[int], data: list[Bytes], deadlines_ns: list[int]
     ) -> None:
         model, now, count = self._burst.model, time.monotonic(), len(ids)
         try:
@@ -165,7 +169,7 @@ class _Exchange:
         self,
         frame: pb.BurstFrame,
         ids: list[int],
-        data: list[bytes],
+        data: list[Bytes],
         deadlines_ns: list[int],
         error: HalError,
     ) -> None:
@@ -227,33 +231,35 @@ class _Exchange:
                 self._wrote.set()
             self._has_output.clear()
 
-    def _next_frame(self) -> pb.BurstReplyFrame:
-        frame = self._frame_of_finished() if self._finished else pb.BurstReplyFrame()
+    def _next_frame(self) -> bytes:
+        frame = pb.BurstReplyFrame(draining=self._announce_drain)
+        self._announce_drain = False
+        outputs = self._add_finished(frame) if self._finished else []
         room = _REPLY_FRAME_BYTES
         while self._replies and room > 0:
             reply, _ = self._replies.popleft()
             frame.replies.append(reply)
             room -= reply.ByteSize()
-        if self._announce_drain:
-            frame.draining, self._announce_drain = True, False
-        return frame
+        return b"".join([frame.SerializeToString(), *tensor_fields(frame.OUTPUTS_FIELD_NUMBER, outputs)])
 
-    def _frame_of_finished(self) -> pb.BurstReplyFrame:
-        """The oldest finished jobs, for as long as their outputs have the same shapes."""
+    def _add_finished(self, frame: pb.BurstReplyFrame) -> list[Array]:
+        """Takes the oldest finished jobs while their outputs have the same shapes, and gives those."""
         finished = self._finished
         first = finished[0]
         shapes = [array.shape for array in first.outputs]
-        most = 1 + _REPLY_FRAME_BYTES // (1 + sum(array.nbytes for array in first.outputs))
-        ids, outputs, timings = [], [], []
-        for job in itertools.islice(finished, most):
+        most = 1 + _REPLY_FRAME_BYTES // (1 + sum([array.nbytes for array in first.outputs]))
+        ids = []
+        outputs: list[Array] = []
+        for _ in range(min(most, len(finished))):
+            job = finished[0]
             if job.measured != first.measured or [array.shape for array in job.outputs] != shapes:
                 break
-            ids.append(job.tag)
-            outputs += [array.tobytes() for array in job.outputs]
+            ids.append(finished.popleft().tag)
+            outputs += job.outputs
             if job.measured:
-                timings += [int((job.finished - job.started) * 1e9), int((job.finished - job.received) * 1e9)]
-        for _ in ids:
-            finished.popleft()
-        frame = pb.BurstReplyFrame(ids=ids, outputs=outputs, timings_ns=timings)
+                frame.timings_ns.extend(
+                    [int((job.finished - since) * 1e9) for since in (job.started, job.received)]
+                )
+        frame.ids.extend(ids)
         frame.output_shapes.ranks_and_extents.extend(flatten_shapes(tuple(shapes)))
-        return frame
+        return outputs

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.errors import invalid
 from nnhal.hal.model import Bytes
-from nnhal.hal.wire import split_fields
+from nnhal.hal.wire import WORTH_SPLITTING, split_fields, split_off
 
 # Messages up to this size can do little harm, and are neither inspected nor put on the ledger.
 SMALL_BYTES = 128 * 1024
@@ -31,6 +31,16 @@ def parse(kind: type[Message], data: bytes) -> Any:
         return kind.FromString(data)
     except DecodeError:
         raise invalid(f"the request is not a serialized {kind.DESCRIPTOR.name}") from None
+
+
+def parse_with_tensors(kind: type[Message], data: bytes, name: str) -> tuple[Any, list[Bytes]]:
+    """The message, and apart from it the items of one repeated bytes field."""
+    if len(data) > WORTH_SPLITTING:
+        rest, items = split_off(data, kind.DESCRIPTOR.fields_by_name[name].number)
+        if len(rest) < len(data) // 8:  # views keep all of `data`, of which only they are accounted for
+            return parse(kind, rest), items
+    message = parse(kind, data)
+    return message, getattr(message, name)[:]
 
 
 def parsed_size(descriptor: Any, data: Bytes) -> int:

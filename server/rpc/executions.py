@@ -1,13 +1,16 @@
 """IPreparedModel, IExecution and IFencedExecutionCallback."""
 
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import Any
 
 from google.protobuf.message import Message
 
 from nnhal.hal import HalError
 from nnhal.hal.errors import require
+from nnhal.hal.model import Bytes
 from nnhal.hal.serde import to_proto
+from nnhal.hal.wire import tensor_fields
 from nnhal.protos.v1 import execution_pb2, fenced_execution_callback_pb2, request_pb2
 from nnhal.protos.v1 import prepared_model_pb2 as pb
 from nnhal.server.device.burst import Burst
@@ -23,23 +26,26 @@ from nnhal.server.rpc.routing import Servicer
 
 class PreparedModelServicer(Servicer):
     service = pb.DESCRIPTOR.services_by_name["IPreparedModel"]
+    tensor_fields = MappingProxyType({"executeSynchronously": "inputs"})
 
-    async def executeSynchronously(self, request: pb.ExecuteRequest, origin: Origin) -> Any:
+    async def executeSynchronously(self, call: tuple[pb.ExecuteRequest, list[Bytes]], origin: Origin) -> Any:
+        request, data = call
         if request.HasField("request"):
-            require(not request.inputs, "an execution takes either a Request or the short form, not both")
+            require(not data, "an execution takes either a Request or the short form, not both")
             return await self.executeSynchronouslyWithConfig(request, origin)
         model = self.registry.get(PreparedModel, request.prepared_model, origin.caller)
-        [inputs] = form_of(request, model).read(request.inputs[:])
+        [inputs] = form_of(request, model).read(data)
         job = await model.run(inputs, config_of(request), deadline_of(request, origin))
         if job.error:
             raise job.error.copy()
         result = request_pb2.ExecutionResult(output_sufficient_size=True)
         for array in job.outputs:
             result.output_shapes.add(dimensions=array.shape, is_sufficient=True)
-            result.outputs.append(array.tobytes())
         if job.measured:
             result.timing.CopyFrom(to_proto(job.timing()))
-        return result
+        return b"".join(
+            [result.SerializeToString(), *tensor_fields(result.OUTPUTS_FIELD_NUMBER, job.outputs)]
+        )
 
     async def executeSynchronouslyWithConfig(self, request: Any, origin: Origin) -> Any:
         model = self.registry.get(PreparedModel, request.prepared_model, origin.caller)

@@ -3,6 +3,7 @@
 import asyncio
 import importlib.metadata
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 
 from google.protobuf.message import Message
 
@@ -27,6 +28,7 @@ _LONGEST_CALL = 4096
 
 class KServeServicer(Servicer):
     service = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+    tensor_fields = MappingProxyType(dict.fromkeys(["ModelInfer", "ModelStreamInfer"], "raw_input_contents"))
 
     def __init__(self, device: Device, draining: asyncio.Event, ready: Callable[[], bool]) -> None:
         super().__init__(device, draining)
@@ -89,16 +91,15 @@ class KServeServicer(Servicer):
                 reply.models.add(name=name, version=version, state="READY" if loaded else "LOADING")
         return reply
 
-    async def ModelInfer(self, request: pb.ModelInferRequest, origin: Origin) -> Message:
-        response = pb.ModelInferResponse(id=request.id)
-        call, data = self.take_apart(request, origin.caller)
+    async def ModelInfer(self, received: tuple[pb.ModelInferRequest, list[Bytes]], origin: Origin) -> bytes:
+        request, request_id = received[0], received[0].id
+        call, data = self.take_apart(*received, origin.caller)
         require(
             not (call.model.loaded.program.stateful and parameter(request, "sequence_id")),
             "a sequence's state belongs to one stream, so send its requests through ModelStreamInfer",
         )
         job = await call.model.run(call.read(data), _CONFIG, origin.deadline_after(call.timeout_ns))
-        call.respond(job, response)
-        return response
+        return b"".join(call.respond(job, request_id))
 
     async def ModelStreamInfer(self, stream: Stream) -> None:
         await InferenceStream(self, stream).serve()
@@ -112,9 +113,10 @@ class KServeServicer(Servicer):
             raise NotFoundError(ErrorStatus.INVALID_ARGUMENT, message)
         return model
 
-    def take_apart(self, request: pb.ModelInferRequest, caller: Caller) -> tuple[Call, Sequence[Bytes]]:
+    def take_apart(
+        self, request: pb.ModelInferRequest, data: list[Bytes], caller: Caller
+    ) -> tuple[Call, Sequence[Bytes]]:
         """Strips the request of its id and data. What is left is checked only the first time it is seen."""
-        data = request.raw_input_contents[:]
         if not data:
             call = self._call(request, caller)
             return call, call.typed_data(request)

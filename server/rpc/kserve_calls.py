@@ -10,6 +10,7 @@ from nnhal.hal import Priority, TensorInfo
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.model import Bytes
 from nnhal.hal.tensor import Array
+from nnhal.hal.wire import tensor_fields
 from nnhal.protos.kserve import inference_pb2 as pb
 from nnhal.protos.kserve.datatypes import DATATYPES
 from nnhal.server.device.job import Job
@@ -94,24 +95,31 @@ class Call:
             raise invalid(f"expected {len(self._order)} raw_input_contents, got {len(data)}")
         return self.form.read([data[i] for i in self._order])[0]
 
-    def respond(self, job: Job, response: pb.ModelInferResponse) -> None:
-        """Fills in all but the id, or raises the job's error."""
+    def respond(self, job: Job, request_id: str) -> list[Any]:
+        """The pieces of a serialized ModelInferResponse. Raises the job's error."""
         if job.error:
             raise job.error.copy()
-        shapes, data = [], []
+        shapes, arrays = [], []
         for i, classes in self._outputs:
             array = job.outputs[i]
-            shape, raw = (
-                _classify(array, classes, self._batched) if classes else (array.shape, array.tobytes())
-            )
+            shape = array.shape
+            if classes:
+                shape, text = _classify(array, classes, self._batched)
+                array = np.frombuffer(text, np.uint8)
             shapes.append(shape)
-            data.append(raw)
+            arrays.append(array)
+        heading = self._heading
         if shapes != self._shapes:
-            for tensor, shape in zip(self._heading.outputs, shapes, strict=True):
+            for tensor, shape in zip(heading.outputs, shapes, strict=True):
                 tensor.shape[:] = shape
             self._shapes = shapes
-        response.MergeFrom(self._heading)
-        response.raw_output_contents.extend(data)
+        # Apart, because a message keeps every string that was ever assigned to it.
+        identified = pb.ModelInferResponse(id=request_id).SerializeToString() if request_id else b""
+        return [
+            heading.SerializeToString(),
+            identified,
+            *tensor_fields(heading.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, arrays),
+        ]
 
 
 def _whole_number(holder: Any, name: str) -> int:

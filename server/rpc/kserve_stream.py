@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.errors import invalid
+from nnhal.hal.model import Bytes
+from nnhal.hal.wire import field_header
 from nnhal.protos.kserve import inference_pb2 as pb
 from nnhal.server.device.burst import Burst
 from nnhal.server.device.job import Job
@@ -33,18 +35,18 @@ class _Due:
     def ready(self) -> bool:
         return isinstance(self.outcome, HalError) or self.outcome[1].done
 
-    def reply(self) -> pb.ModelStreamInferResponse:
-        reply = pb.ModelStreamInferResponse()
-        response = reply.infer_response
-        response.id = self.id
+    def reply(self) -> pb.ModelStreamInferResponse | bytes:
         try:
             if isinstance(self.outcome, HalError):
                 raise self.outcome.copy()
             call, job = self.outcome
-            call.respond(job, response)
+            pieces = call.respond(job, self.id)
         except HalError as error:
-            reply.error_message = str(error)
-        return reply
+            return pb.ModelStreamInferResponse(error_message=str(error), infer_response={"id": self.id})
+        size = sum([len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces])
+        return b"".join(
+            [field_header(pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, size), *pieces]
+        )
 
 
 class InferenceStream:
@@ -61,7 +63,7 @@ class InferenceStream:
         writer = asyncio.create_task(self._write())
         try:
             while (request := await self._stream.read()) is not None:
-                self._accept(request)
+                self._accept(*request)
                 if len(self._due) == 1 and self._has_output.is_set():
                     await asyncio.sleep(0)  # a lone reply leaves before the next read is set up
                 while len(self._due) >= WINDOW_CALLS or self._due_bytes > WINDOW_BYTES:
@@ -79,12 +81,12 @@ class InferenceStream:
         self._wrote.clear()
         await self._wrote.wait()
 
-    def _accept(self, request: pb.ModelInferRequest) -> None:
+    def _accept(self, request: pb.ModelInferRequest, raw: list[Bytes]) -> None:
         origin, request_id, sequence = self._stream.origin, request.id, None
         try:
             if "sequence_id" in request.parameters:
                 sequence = self._sequence_of(request)
-            call, data = self._servicer.take_apart(request, origin.caller)
+            call, data = self._servicer.take_apart(request, raw, origin.caller)
             deadline = origin.deadline_after(call.timeout_ns)
             job = Job(call.model, call.form, call.read(data), time.monotonic(), deadline, self._done)
         except HalError as error:

@@ -6,9 +6,9 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import grpc
 from google.protobuf import message_factory
@@ -21,7 +21,8 @@ from nnhal.server.access import Access, UnauthenticatedError
 from nnhal.server.device.caller import Caller, Origin
 from nnhal.server.device.device import Device
 from nnhal.server.device.ledger import Account, Lease
-from nnhal.server.rpc.decoding import SMALL_BYTES, parse, parsed_size
+from nnhal.server.device.timers import within
+from nnhal.server.rpc.decoding import SMALL_BYTES, parse, parse_with_tensors, parsed_size
 from nnhal.server.settings import MB, Settings
 
 log = logging.getLogger("nnhal")
@@ -33,6 +34,7 @@ REQUEST_ID_KEY = "x-request-id"
 # gRPC tells a request's size only once it holds all of it, so few are received at a time.
 MOST_ARRIVING = 6
 _SHORT_WAIT_SECONDS = 0.1
+_PUBLIC_SECONDS = 1.0
 _STREAM_BYTES = 64 * 1024  # what gRPC and its tasks take for one
 _ROUTINE = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNAVAILABLE)
 
@@ -40,13 +42,15 @@ _ROUTINE = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.NOT_FOUND, grpc.S
 class Servicer:
     """Has a method for each of its service's, under the same name.
 
-    A unary one takes the request and its Origin and returns the reply. A streaming one takes a Stream,
-    after the request if there is only one.
+    A unary one takes the request and its Origin and returns the reply, serialized or not. A streaming one
+    takes a Stream, after the request if there is only one.
     """
 
     service: ServiceDescriptor
     # Methods that get their request undecoded, so that a model in it is never parsed on the event loop.
     raw_methods: frozenset[str] = frozenset()
+    # Methods whose requests come as (message, items of this bytes field), so that tensors stay uncopied.
+    tensor_fields: ClassVar[Mapping[str, str]] = {}
     public = False  # needs no credentials
 
     def __init__(self, device: Device, draining: asyncio.Event) -> None:
@@ -60,6 +64,7 @@ class Stream:
     origin: Origin
     _context: Context
     _request_class: type[Message] | None  # None leaves messages undecoded
+    _tensor_field: str | None
     # How far past its limits a stream may take the ledger. Refusing a frame fails all that is in flight,
     # where otherwise only the executions that do not fit would fail.
     _overdraft: int
@@ -73,11 +78,13 @@ class Stream:
             return None
         if len(data) > SMALL_BYTES:
             self._lease = self.claim(parsed_size(kind.DESCRIPTOR, data) if kind else len(data), "the request")
+        if kind and self._tensor_field:
+            return parse_with_tensors(kind, data, self._tensor_field)
         return parse(kind, data) if kind else data
 
-    async def write(self, message: Message) -> bool:
+    async def write(self, message: Message | bytes) -> bool:
         """False if the peer has left, in which case gRPC cancels the call's own task."""
-        data = message.SerializeToString()
+        data = message if isinstance(message, bytes) else message.SerializeToString()
         _unsent = len(data) > SMALL_BYTES and self.origin.caller.account.charge(len(data))
         try:
             await self._context.write(data)
@@ -128,7 +135,7 @@ class Router:
 
     def _handler(self, servicer: Servicer, method: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
         function, public = getattr(servicer, method.name), servicer.public
-        raw = method.name in servicer.raw_methods
+        raw, tensor_field = method.name in servicer.raw_methods, servicer.tensor_fields.get(method.name)
         request_class = None if raw else message_factory.GetMessageClass(method.input_type)
         one_request, one_reply = not method.client_streaming, not method.server_streaming
         brief, most_calls = one_reply and not public, self._device.settings.max_calls
@@ -138,14 +145,7 @@ class Router:
         async def answer(stream: Stream, metadata: dict[str, Any], traffic: _Traffic) -> Any:
             if not one_request:
                 return await self._until_revoked(function, stream, metadata)
-            if traffic.arriving.locked():
-                await self._await_turn(traffic, stream)
-            else:
-                await traffic.arriving.acquire()
-            try:
-                request = await stream.read()
-            finally:
-                traffic.arriving.release()
+            request = await (self._receive_promptly if public else self._receive)(stream, traffic)
             if request is None:
                 if not public:
                     raise HalError(ErrorStatus.MISSED_DEADLINE_PERSISTENT, "the call ended with no request")
@@ -167,7 +167,8 @@ class Router:
                 traffic.calls += 1
                 self.calls_in_flight += brief
                 try:
-                    reply = await answer(Stream(origin, context, request_class, overdraft), metadata, traffic)
+                    stream = Stream(origin, context, request_class, tensor_field, overdraft)
+                    reply = await answer(stream, metadata, traffic)
                 finally:
                     traffic.calls -= 1
                     self.calls_in_flight -= brief
@@ -184,6 +185,26 @@ class Router:
         if one_reply:
             return grpc.stream_unary_rpc_method_handler(handle)
         return grpc.stream_stream_rpc_method_handler(handle)
+
+    async def _receive(self, stream: Stream, traffic: _Traffic) -> Any:
+        """Behind slow arrivals a request goes ahead if there is memory for the largest that it could be."""
+        if traffic.arriving.locked():
+            settings, account = self._device.settings, stream.origin.caller.account
+            if account.free > 4 * settings.max_message_mb * MB:
+                _held = account.charge(settings.max_message_mb * MB)
+                return await stream.read()
+            await self._await_turn(traffic, stream)
+        else:
+            await traffic.arriving.acquire()
+        try:
+            return await stream.read()
+        finally:
+            traffic.arriving.release()
+
+    async def _receive_promptly(self, stream: Stream, traffic: _Traffic) -> Any:
+        """Anyone may call, so nobody may keep a turn for long."""
+        async with traffic.arriving, within(time.monotonic() + _PUBLIC_SECONDS, "waiting for the request"):
+            return await stream.read()
 
     async def _await_turn(self, traffic: _Traffic, stream: Stream) -> None:
         """A long wait is behind large requests, and meanwhile gRPC takes in a window of this one."""
@@ -231,8 +252,8 @@ def window_bytes(settings: Settings) -> int:
     return max(settings.max_message_mb // 32, 1) * MB
 
 
-def _serialize(reply: Message, caller: Caller) -> bytes:
-    data = reply.SerializeToString()
+def _serialize(reply: Message | bytes, caller: Caller) -> bytes:
+    data = reply if isinstance(reply, bytes) else reply.SerializeToString()
     if len(data) > SMALL_BYTES and (task := asyncio.current_task()):
         lease = caller.account.reserve(len(data), "the reply")
         task.add_done_callback(lambda _: lease)  # the call's task ends once gRPC has sent it
