@@ -32,6 +32,9 @@ class Settings:
     model: tuple[str, ...] = _setting((), "NAME=PATH of a model that clients may open by name. Repeatable.")
     models_dir: str = _setting("", "A folder of models, each served under its file's or subfolder's name.")
     threads: int = _setting(0, "Threads that run models. 0 follows CPU affinity and the cgroup quota.")
+    poll_us: int = _setting(
+        600, "Microseconds to stay awake after a reply, while requests follow that closely."
+    )
 
     tokens: str = _setting("", "The file of bearer tokens' hashes that `nnhal token` writes.")
     tls_cert: str = _setting("", "The server's certificate chain, as a PEM file.")

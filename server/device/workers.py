@@ -37,6 +37,10 @@ class Workers:
         for number in range(count):
             threading.Thread(target=self._work, args=(number,), name=f"nnhal-{number}", daemon=True).start()
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._busy_since or self._queue)
+
     def push(self, jobs: Sequence[Job]) -> None:
         with self._lock:
             for job in jobs:

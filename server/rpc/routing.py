@@ -23,6 +23,7 @@ from nnhal.server.device.device import Device
 from nnhal.server.device.ledger import Account, Lease
 from nnhal.server.device.timers import within
 from nnhal.server.rpc.decoding import SMALL_BYTES, parse, parse_with_tensors, parsed_size
+from nnhal.server.rpc.polling import Poller
 from nnhal.server.settings import MB, Settings
 
 log = logging.getLogger("nnhal")
@@ -63,6 +64,7 @@ class Servicer:
 class Stream:
     origin: Origin
     _context: Context
+    _poller: Poller
     _request_class: type[Message] | None  # None leaves messages undecoded
     _tensor_field: str | None
     # How far past its limits a stream may take the ledger. Refusing a frame fails all that is in flight,
@@ -73,6 +75,7 @@ class Stream:
     async def read(self) -> Any:
         """The next message, or None once the client has half-closed."""
         data = await self._context.read()
+        self._poller.heard()
         self._lease, kind = None, self._request_class
         if not isinstance(data, bytes):
             return None
@@ -86,6 +89,7 @@ class Stream:
         """False if the peer has left, in which case gRPC cancels the call's own task."""
         data = message if isinstance(message, bytes) else message.SerializeToString()
         _unsent = len(data) > SMALL_BYTES and self.origin.caller.account.charge(len(data))
+        self._poller.answered()
         try:
             await self._context.write(data)
         except grpc.aio.BaseError:
@@ -116,6 +120,7 @@ class Router:
         self.failures: collections.Counter[tuple[str, str]] = collections.Counter()  # by method and code
         self._device = device
         self._access = access
+        self._poller = Poller(device.settings.poll_us / 1e6, device.scheduler.workers)
         self._anyone = Caller("", Account(device.ledger, SMALL_BYTES))
         self._traffic: dict[Caller, _Traffic] = collections.defaultdict(_Traffic)
         self._streams: dict[asyncio.Timeout, tuple[Context, dict[str, Any], str]] = {}
@@ -167,13 +172,14 @@ class Router:
                 traffic.calls += 1
                 self.calls_in_flight += brief
                 try:
-                    stream = Stream(origin, context, request_class, tensor_field, overdraft)
+                    stream = Stream(origin, context, self._poller, request_class, tensor_field, overdraft)
                     reply = await answer(stream, metadata, traffic)
                 finally:
                     traffic.calls -= 1
                     self.calls_in_flight -= brief
                 if verbose:
                     log.debug("served", extra=_describe(method, metadata, caller, started))
+                self._poller.answered()
                 return _serialize(reply, caller) if one_reply else None
             except grpc.aio.BaseError:
                 raise  # the peer left
