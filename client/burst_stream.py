@@ -28,7 +28,7 @@ _WINDOW_CALLS = 512
 _WINDOW_BYTES = 48 * 2**20
 # Small enough that the server works on one frame while the client makes the next.
 _FRAME_CALLS = 32
-_FRAME_BYTES = 512 * 1024
+_FRAME_BYTES = 2**20 - 8192
 _FRAME_OVERHEAD = 4096
 # A frame costs the server more than a small call does. So behind a queue, small calls wait for company.
 _QUEUE_CALLS = 16

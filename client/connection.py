@@ -15,6 +15,7 @@ from nnhal.hal import ErrorStatus, HalError
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_LARGEST_KEPT_BLOCK = 31 * 2**20
 
 
 class Connection:
@@ -27,6 +28,9 @@ class Connection:
         self._links: weakref.WeakSet[Link] = weakref.WeakSet()
 
     async def open(self) -> None:
+        # glibc keeps freed blocks up to the size of the largest that it has seen, and returns the rest to
+        # the kernel. Having seen this one, never touched, it stops faulting in every tensor's pages anew.
+        bytes(_LARGEST_KEPT_BLOCK)
         first = await self._connect(time.monotonic() + self._timeout)
         self._current = Renewable(self.runtime, first, lambda link: link.usable, self._reconnect)
 

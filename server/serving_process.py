@@ -31,6 +31,7 @@ def main() -> None:
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     threading.Thread(target=_return_free_memory, daemon=True).start()
     _allow_all_open_files()
+    sys.setswitchinterval(0.0005)  # a numpy kernel on a worker may keep the event loop waiting this long
     uvloop.run(_serve(settings))
 
 

@@ -33,7 +33,9 @@ class Scheduler:
         self._inline_until = 0.0
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        if jobs[0].form.quick:
+        form = jobs[0].form
+        # Several longer jobs are worth a hop between them, and leave the loop free to read the next.
+        if form.quick and (len(jobs) == 1 or form.fastest < _TINY_SECONDS):
             jobs = jobs[self._run_inline(jobs) :]
         if jobs:
             self._enqueue(self.admit(jobs))

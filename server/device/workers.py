@@ -17,7 +17,7 @@ from nnhal.server.device.job import Job
 Outcomes: TypeAlias = list[tuple[Job, HalError | None]]
 
 # Short jobs are taken several at a time, to share one wake-up of the event loop.
-_TURN_SECONDS = 500e-6
+_TURN_SECONDS = 1e-3
 # After jobs last overlapped, each keeps to one thread for this long.
 _CROWDED_SECONDS = 0.02
 _WIDEST = 8

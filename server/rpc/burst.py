@@ -34,6 +34,10 @@ WINDOW_CALLS = 1024
 WINDOW_BYTES = 64 * 2**20
 MOST_CALLS_IN_FRAME = 4096
 _REPLY_FRAME_BYTES = 2**20
+# Behind a deep queue, results wait briefly to share a frame: until they are this share of what is queued.
+_GATHER_SHARE = 1 / 6
+_GATHER_SECONDS = 0.008
+_GATHER_SLACK = 0.25  # a result this close to its deadline never waits
 _UNCOUNTED_BYTES = 128 * 1024
 
 
@@ -85,6 +89,7 @@ class _Exchange:
         self._replies: collections.deque[tuple[pb.BurstReply, object]] = collections.deque()  # with leases
         self._job_bytes = 0  # what the latest execution brought and will send
         self._announce_drain = False
+        self._gathering: asyncio.TimerHandle | None = None
         self._has_output = asyncio.Event()
         self._wrote = asyncio.Event()
 
@@ -196,7 +201,11 @@ class _Exchange:
             self._reply(pb.BurstReply(id=job.tag, error=to_status(job.error)))
         else:
             self._finished.append(job)
-            self._has_output.set()
+            enough = len(self._finished) > _GATHER_SHARE * len(self._running)
+            if enough or job.deadline - job.finished < _GATHER_SLACK:
+                self._has_output.set()
+            elif not self._gathering:
+                self._gathering = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._has_output.set)
 
     def _call_done(self, request: BoundRequest, job: Job) -> None:
         self._running.remove(job)
@@ -234,6 +243,9 @@ class _Exchange:
     def _next_frame(self) -> bytes:
         frame = pb.BurstReplyFrame(draining=self._announce_drain)
         self._announce_drain = False
+        if self._gathering:
+            self._gathering.cancel()
+            self._gathering = None
         outputs = self._add_finished(frame) if self._finished else []
         room = _REPLY_FRAME_BYTES
         while self._replies and room > 0:
