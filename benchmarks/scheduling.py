@@ -43,7 +43,7 @@ def quiet_and_busy(
     target: str, name: str, priority: Priority, disturb: Callable[[], object]
 ) -> tuple[float, float]:
     """p99 in ms, without and with `disturb` being called over and over."""
-    load = Load(rate=RATES[name], poisson=True, duration=1.7, warmup=0.2)
+    load = Load(rate=RATES[name], poisson=True, duration=3.6, warmup=0.2)
     with LoadTester(target, Workload(WORKLOADS[name].path, priority=priority)) as tester:
 
         def p99() -> float:
@@ -65,7 +65,7 @@ def show(name: str, beside: str, quiet: float, busy: float, allowed: float, rule
 
 
 def under_low_priority_work(device: Device[Blocking], name: str) -> None:
-    saturate, laps = Load(in_flight=32, duration=2.1, warmup=0), []
+    saturate, laps = Load(in_flight=32, duration=4.0, warmup=0), []
     with LoadTester(device.target, Workload(WORKLOADS["mobilenet"].path, priority=Priority.LOW)) as low:
         quiet, busy = quiet_and_busy(
             device.target, name, Priority.HIGH, lambda: laps.append(low.run(saturate))

@@ -53,6 +53,7 @@ class Device:
         self.scheduler = Scheduler(settings.threads or host.cpu_count(), settings.max_queued)
         self.store = ModelStore(settings, self.statistics)
         self.ledger = Ledger(settings.memory_mb * MB or int(host.memory_bytes() * _USABLE_MEMORY))
+        self.scheduler.workers.has_company = self.store.is_compiling
         self.ledger.evict = self.store.evict
         self.ready = False  # set once the named models are loaded
         self.named_models: dict[str, LoadedModel] = {}

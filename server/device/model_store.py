@@ -51,6 +51,9 @@ class ModelStore:
         self._recent: collections.OrderedDict[_Key, LoadedModel] = collections.OrderedDict()
         self._recent_lock = threading.RLock()
 
+    def is_compiling(self) -> bool:
+        return bool(self._compiling)
+
     async def refusals(self, caller: Caller, image: ModelImage) -> list[str | None]:
         task = Task(self._options(caller, tuned=True), only_ask=True)
         return list(await self._helpers.perform(task, image))

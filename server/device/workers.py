@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import math
+import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -21,11 +23,14 @@ _TURN_SECONDS = 1e-3
 # After jobs last overlapped, each keeps to one thread for this long.
 _CROWDED_SECONDS = 0.02
 _WIDEST = 8
+_NICENESS = 5  # so that urgent work can get in through gRPC while every worker is busy
 
 
 class Workers:
     def __init__(self, count: int, report: Callable[[Outcomes], None]) -> None:
         self.count = count
+        # Whether something else needs a processor, for which the threads of one execution would wait.
+        self.has_company: Callable[[], bool] = lambda: False
         self._report = report
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
@@ -70,6 +75,8 @@ class Workers:
             self._asleep.pop().put(None)  # the last to sleep has the warmest caches
 
     def _work(self, number: int) -> None:
+        if sys.platform == "linux":  # where each thread has its own niceness
+            os.nice(_NICENESS)
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         while not self._closed:
             if not self._take_turn(number, bell):
@@ -82,7 +89,7 @@ class Workers:
                 return self._closed
             jobs = self._take()
             start = time.monotonic()
-            if self._queue or self._busy_since:
+            if self._queue or self._busy_since or self.has_company():
                 self._crowded_until = start + _CROWDED_SECONDS
             if self._queue:
                 self._wake_one()

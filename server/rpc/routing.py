@@ -147,7 +147,11 @@ class Router:
         overdraft = 0 if one_request else 2 * self._device.settings.max_message_mb * MB
         verbose = log.isEnabledFor(logging.DEBUG)
 
-        async def answer(stream: Stream, metadata: dict[str, Any], traffic: _Traffic) -> Any:
+        async def answer(
+            origin: Origin, context: Context, metadata: dict[str, Any], traffic: _Traffic
+        ) -> Any:
+            # Made here, because gRPC keeps the frame of an aborted `handle`, and would keep its lease too.
+            stream = Stream(origin, context, self._poller, request_class, tensor_field, overdraft)
             if not one_request:
                 return await self._until_revoked(function, stream, metadata)
             request = await (self._receive_promptly if public else self._receive)(stream, traffic)
@@ -172,8 +176,7 @@ class Router:
                 traffic.calls += 1
                 self.calls_in_flight += brief
                 try:
-                    stream = Stream(origin, context, self._poller, request_class, tensor_field, overdraft)
-                    reply = await answer(stream, metadata, traffic)
+                    reply = await answer(origin, context, metadata, traffic)
                 finally:
                     traffic.calls -= 1
                     self.calls_in_flight -= brief
