@@ -46,6 +46,7 @@ async def _serve(settings: Settings) -> None:
     terminated = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     gc.freeze()  # what start-up made need never be scanned again
+    gc.set_threshold(5000)  # nor a frame's jobs, which go by themselves
     _report(ready=server.address)
     log.info("ready", extra={"fields": server.summary()})
     await terminated.wait()

@@ -161,9 +161,7 @@ class Scheduler:
             job.error = error = error or _late(job)
             statistics.failures[error.status] += 1
         else:
-            statistics.queue.add(job.started - job.received)
-            statistics.run.add(job.finished - job.started)
-            statistics.last_finished = job.finished
+            statistics.succeeded(job.received, job.started, job.finished)
         job.on_done(job)
 
 

@@ -17,10 +17,6 @@ class Durations:
         self.buckets = [0] * 64
         self.seconds = 0.0
 
-    def add(self, seconds: float, count: int = 1) -> None:
-        self.buckets[int(seconds * 1e6).bit_length()] += count
-        self.seconds += seconds * count
-
 
 class ModelStatistics:
     def __init__(self) -> None:
@@ -28,6 +24,14 @@ class ModelStatistics:
         self.queue = Durations()  # these two are of executions that succeeded
         self.run = Durations()
         self.last_finished = 0.0  # on time.monotonic
+
+    def succeeded(self, received: float, started: float, finished: float) -> None:
+        queue, run = self.queue, self.run
+        queue.buckets[int((started - received) * 1e6).bit_length()] += 1
+        queue.seconds += started - received
+        run.buckets[int((finished - started) * 1e6).bit_length()] += 1
+        run.seconds += finished - started
+        self.last_finished = finished
 
     @property
     def successes(self) -> int:

@@ -194,10 +194,19 @@ class DeferredUnit:
                         raise
                 del loaded[next(iter(loaded))]
 
+        latest: list[tuple[int, ...] | None] | None = None
+        call: Instance | None = None
+
         def execute(inputs: Sequence[Array | None], run: Run) -> Sequence[Array]:
-            shapes = tuple([None if array is None else array.shape for array in inputs])
-            entry = loaded[shapes] = loaded.pop(shapes) if shapes in loaded else load(shapes)
-            return entry[0](inputs, run)
+            nonlocal latest, call
+            given = []
+            for array in inputs:  # a comprehension would cost a call of its own
+                given.append(None if array is None else array.shape)
+            if given != latest or call is None:
+                shapes, call = tuple(given), None
+                loaded[shapes] = loaded.pop(shapes) if shapes in loaded else load(shapes)
+                latest, call = given, loaded[shapes][0]
+            return call(inputs, run)
 
         # The usual shape is ready for the first call, and preparation gets to see the engines load it.
         for shapes in self.likely:

@@ -201,7 +201,8 @@ class _Exchange:
             self._reply(pb.BurstReply(id=job.tag, error=to_status(job.error)))
         else:
             self._finished.append(job)
-            enough = len(self._finished) > _GATHER_SHARE * len(self._running)
+            # A job that ran on the loop has no lease, and the rest of its frame is finishing with it.
+            enough = not job.lease or len(self._finished) > _GATHER_SHARE * len(self._running)
             if enough or job.deadline - job.finished < _GATHER_SLACK:
                 self._has_output.set()
             elif not self._gathering:
