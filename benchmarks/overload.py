@@ -29,7 +29,7 @@ def overloaded(target: str, name: str, protocol: str, rounds: int) -> tuple[floa
         LoadTester(target, dataclasses.replace(workload, timeout=DEADLINE)) as hurried,
     ):
         for _ in range(rounds):
-            peak = free.run(saturate).throughput
+            peak = max(free.run(saturate).throughput, 1.0)  # a server may have crashed
             laps.append((peak, hurried.run(Load(rate=2 * peak, poisson=True, **PACE))))
     shares = [result.throughput / peak for peak, result in laps]
     return laps[shares.index(statistics.median_low(shares))]

@@ -149,6 +149,7 @@ def serve(models: Mapping[str, Model]) -> Iterator[Triton]:
             "OPENBLAS_NUM_THREADS": "1",
         }
         with subprocess.Popen(command, env=environment, stdout=log, stderr=log) as process:
+            family = [psutil.Process(process.pid)]
             try:
                 deadline = time.monotonic() + _START_SECONDS
                 while not _listening(host, port):
@@ -156,10 +157,10 @@ def serve(models: Mapping[str, Model]) -> Iterator[Triton]:
                         log.seek(0)
                         raise RuntimeError(f"Triton did not start:\n{log.read()[-4000:]}")
                     time.sleep(0.005)
+                family += family[0].children(recursive=True)
                 yield Triton(f"{host}:{port}", process.pid)
             finally:
-                if process.poll() is None:
-                    _stop(psutil.Process(process.pid))
+                _stop(family)
 
 
 def perf_analyzer(target: str, model: str, *flags: str, in_flight: int = 64, seconds: float = 1.5) -> float:
@@ -185,10 +186,11 @@ def _listening(host: str, port: int) -> bool:
         return probe.connect_ex((host, port)) == 0
 
 
-def _stop(server: psutil.Process) -> None:
-    """The backend's processes can outlive the server."""
-    family = [server, *server.children(recursive=True)]
-    server.terminate()
-    for process in psutil.wait_procs(family, timeout=10)[1]:
+def _stop(family: list[psutil.Process]) -> None:
+    """The backend's processes can outlive the server, above all when it has crashed."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        family[0].terminate()
+    psutil.wait_procs(family[:1], timeout=10)
+    for process in family:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

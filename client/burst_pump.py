@@ -112,6 +112,8 @@ class BurstPump:
                 error = unavailable("the server ended the burst")
             except HalError as failure:
                 error = failure.copy()
+            except Exception as failure:  # or its calls would wait for ever
+                error = HalError(ErrorStatus.GENERAL_FAILURE, f"the burst's stream failed: {failure!r}")
             self._recover(error)
             with self.lock:
                 if not self.queue:

@@ -63,6 +63,8 @@ class Connection:
             raise HalError(
                 error.status, f"cannot connect to {self.endpoint.target}: {_cause(error)}"
             ) from None
+        if self.closed:  # meanwhile
+            await link.close()
         return link
 
     async def _reconnect(self) -> Link:

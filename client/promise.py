@@ -1,5 +1,6 @@
 """Waiting, for threads and tasks alike. Lists stand in for locks: `append` and `pop` are atomic."""
 
+import logging
 import math
 import threading
 import time
@@ -89,7 +90,10 @@ class Promise(Generic[T]):
                 callback = self._callbacks.pop(0)
             except IndexError:
                 return
-            callback(self)
+            try:
+                callback(self)
+            except Exception:  # a user's, which must not end the thread or task that serves other calls
+                logging.getLogger("nnhal").exception("a callback failed")
 
 
 class Doorbell:

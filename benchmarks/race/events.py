@@ -29,7 +29,8 @@ def served(name: str, workload: Workload, kinds: Sequence[str], pace: Pace) -> I
     configurations = {f"{_MODEL}{i}": configuration for i, configuration in enumerate(tried)}
     with contextlib.ExitStack() as stack:
         path = workload.for_nnhal(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        ours = stack.enter_context(_nnhal(path)).target
+        served = stack.enter_context(_nnhal(path))
+        ours = served.target
         models = {model: workload.for_triton(each) for model, each in configurations.items()}
         theirs = stack.enter_context(triton.serve(models)).target
         # Server, address, model and configuration. A frame's preprocessing is asked for by a native client.
@@ -37,7 +38,10 @@ def served(name: str, workload: Workload, kinds: Sequence[str], pace: Pace) -> I
         over_kserve += [] if workload.preprocess else [("nnhal", ours, _MODEL, "")]
         for kind in kinds:
             if kind == PERF_ANALYZER:
-                contestants = [each for place in over_kserve for each in _under_perf_analyzer(*place)]
+                contestants = [*_under_perf_analyzer("nnhal", lambda: contextlib.nullcontext(served), "")]
+                for each in tried:
+                    fresh = functools.partial(triton.serve, {_MODEL: workload.for_triton(each)})
+                    contestants += _under_perf_analyzer("Triton", fresh, str(each))
                 yield compete(f"{name} {PERF_ANALYZER}", THROUGHPUT, contestants, pace)
                 continue
             in_flight = 1 if kind == LATENCY else workload.in_flight
@@ -163,15 +167,24 @@ def _lap(
     return lap.figure()
 
 
-def _under_perf_analyzer(server: str, target: str, model: str, configuration: str) -> Iterator[Contestant]:
+def _under_perf_analyzer(
+    server: str,
+    start: Callable[[], contextlib.AbstractContextManager[Served | triton.Triton]],
+    configuration: str,
+) -> Iterator[Contestant]:
+    """This Triton build now and then dies under perf_analyzer, so each of its laps has a new one."""
+
+    def once(flags: list[str], seconds: float) -> float:
+        with start() as started:
+            return triton.perf_analyzer(started.target, _MODEL, *flags, seconds=seconds * 3)
+
     def run(flags: list[str], seconds: float) -> float:
-        once = functools.partial(triton.perf_analyzer, target, model, *flags, seconds=seconds * 3)
-        for _ in range(2 if server == "Triton" else 0):  # against which it now and then never ends
+        for _ in range(3 if server == "Triton" else 0):
             try:
-                return once()
-            except subprocess.TimeoutExpired:
-                print("perf_analyzer hung against Triton; running that lap again", file=sys.stderr)
-        return once()
+                return once(flags, seconds)
+            except (subprocess.TimeoutExpired, RuntimeError):
+                print("perf_analyzer failed against Triton; running that lap again", file=sys.stderr)
+        return once(flags, seconds)
 
     for interface, flags in ((clients.KSERVE_STREAM, ["--streaming"]), (clients.KSERVE_SINGLE, [])):
         yield Entry(server, interface, PERF_ANALYZER, configuration), functools.partial(run, flags)

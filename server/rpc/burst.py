@@ -26,6 +26,7 @@ from nnhal.server.device.device import Device
 from nnhal.server.device.job import Job
 from nnhal.server.device.request import BoundRequest
 from nnhal.server.device.scheduler import cancelled
+from nnhal.server.device.timers import call_at
 from nnhal.server.rpc.convert import config_of, deadline_of, form_of, request_of
 from nnhal.server.rpc.routing import Servicer, Stream
 
@@ -34,11 +35,10 @@ WINDOW_CALLS = 1024
 WINDOW_BYTES = 64 * 2**20
 MOST_CALLS_IN_FRAME = 4096
 _REPLY_FRAME_BYTES = 2**20
-# Behind a deep queue, results wait briefly to share a frame: until they are this share of what is queued.
-_GATHER_SHARE = 1 / 6
-_GATHER_SECONDS = 0.008
-_GATHER_SLACK = 0.25  # a result this close to its deadline never waits
 _UNCOUNTED_BYTES = 128 * 1024
+# Behind a deep queue, results wait to share a frame until they are this share of what is queued. None waits
+# longer than this share of the time that its deadline leaves, or than these seconds.
+_GATHER_SHARE, _GATHER_SECONDS = 1 / 6, 0.008
 
 
 class BurstServicer(Servicer):
@@ -90,6 +90,7 @@ class _Exchange:
         self._job_bytes = 0  # what the latest execution brought and will send
         self._announce_drain = False
         self._gathering: asyncio.TimerHandle | None = None
+        self._gather_until = 0.0
         self._has_output = asyncio.Event()
         self._wrote = asyncio.Event()
 
@@ -202,11 +203,17 @@ class _Exchange:
         else:
             self._finished.append(job)
             # A job that ran on the loop has no lease, and the rest of its frame is finishing with it.
-            enough = not job.lease or len(self._finished) > _GATHER_SHARE * len(self._running)
-            if enough or job.deadline - job.finished < _GATHER_SLACK:
+            if not job.lease or len(self._finished) > _GATHER_SHARE * len(self._running):
                 self._has_output.set()
-            elif not self._gathering:
-                self._gathering = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._has_output.set)
+            else:
+                self._gather(min(_GATHER_SECONDS, (job.deadline - job.finished) * _GATHER_SHARE))
+
+    def _gather(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        if self._gathering is None or until < self._gather_until:
+            if self._gathering:
+                self._gathering.cancel()
+            self._gathering, self._gather_until = call_at(until, self._has_output.set), until
 
     def _call_done(self, request: BoundRequest, job: Job) -> None:
         self._running.remove(job)

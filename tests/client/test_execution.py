@@ -206,6 +206,24 @@ def test_closing_a_burst_waits_for_what_was_submitted(device):
     assert status_of(burst.run, row(0)) == "INVALID_ARGUMENT"
 
 
+def test_a_callback_that_raises_harms_no_other_call(device, caplog):
+    with device.prepare(counter()).burst() as burst:
+        burst.submit(ENDLESS, loop_timeout=0.2).when_done(lambda call: 1 / 0)
+        burst.submit(ENDLESS, loop_timeout=0.4)
+    assert "ZeroDivisionError" in caplog.text
+
+
+async def test_a_refused_upload_says_why():
+    b = ModelBuilder()
+    network = b.build(b.add(b.input("x", (1,)), np.zeros(2**24, np.float32)))
+    async with aio.embedded(max_model_mb=8) as device:
+        for _ in range(5):
+            with pytest.raises(HalError, match=r"RESOURCE_EXHAUSTED_PERSISTENT.*--max-model-mb"):
+                await device.prepare(network, cache_token=b"")
+        with connect(device.target) as blocking, pytest.raises(HalError, match="--max-model-mb"):
+            blocking.prepare(network)
+
+
 def test_state_is_carried_only_within_a_stateful_burst(device):
     model = device.prepare(accumulator())
     assert model.stateful

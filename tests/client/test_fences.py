@@ -55,7 +55,7 @@ async def test_a_long_chain_through_buffers(device):
 def test_a_failure_reaches_all_that_waits(device, model, end, cause):
     buffer = device.create_buffer(output_of=[model])
     buffer.write(row(0))
-    gate = device.create_fence(timeout=0.5)
+    gate = device.create_fence(timeout=1.5 if "activated" in cause else None)
     first = model.execute_fenced(request_for([row(1)], [16]), [gate])
     second = model.submit(row(1), outputs=[buffer], wait_for=[first])
     end(gate)
@@ -77,7 +77,7 @@ def test_a_fence_activated_after_an_execution(device, model):
 
 
 def test_a_cycle_of_fences_times_out(device, model):
-    gate = device.create_fence(timeout=0.3)
+    gate = device.create_fence(timeout=1.5)
     fence = model.submit(row(1), wait_for=[gate])
     gate.activate(after=fence)
     assert status_of(fence.wait) == "GENERAL_FAILURE"

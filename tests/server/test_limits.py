@@ -48,6 +48,18 @@ def test_input_past_a_limit_is_refused(wire, name):
     assert outcome(wire.start(*EXCESSES[name](wire))) in (EXHAUSTED, grpc.StatusCode.INVALID_ARGUMENT)
 
 
+def test_requests_that_never_come_hold_up_no_others(device):
+    never = threading.Event()
+    with grpc.insecure_channel(device.target) as channel:
+        methods = ["/nnhal.v1.IDevice/getType", "/grpc.health.v1.Health/Check"]
+        silent = [channel.stream_unary(name).future(iter(never.wait, True)) for name in methods * 7]
+        try:
+            assert all(channel.unary_unary(name)(b"", timeout=10) for name in methods)
+            assert not silent[0].done()
+        finally:
+            never.set()
+
+
 def test_a_caller_holds_only_so_many_objects(wire):
     outcomes = [outcome(wire.start("IFence/create", [b""])) for _ in range(300)]
     assert outcomes == [grpc.StatusCode.OK] * 299 + [EXHAUSTED]  # the session is one
