@@ -121,7 +121,7 @@ class Triton:
 
 
 @contextlib.contextmanager
-def serve(models: Mapping[str, Model]) -> Iterator[Triton]:
+def serve(models: Mapping[str, Model], port: int = 0) -> Iterator[Triton]:
     """A Triton on loopback, once it has loaded the models under their names."""
     install()
     with tempfile.TemporaryDirectory() as repository, tempfile.TemporaryFile("w+") as log:
@@ -129,7 +129,7 @@ def serve(models: Mapping[str, Model]) -> Iterator[Triton]:
             (version := Path(repository, name, "1")).mkdir(parents=True)
             (version / "model.py").write_text(_MODEL_PY)
             (version.parent / "config.pbtxt").write_text(model.config())
-        with socket.create_server(("127.0.0.1", 0)) as free:
+        with socket.create_server(("127.0.0.1", port)) as free:
             host, port = free.getsockname()
         command = [
             _SERVER / "bin/tritonserver",
@@ -175,7 +175,9 @@ def perf_analyzer(target: str, model: str, *flags: str, in_flight: int = 64, sec
             "--stability-percentage=999",
         ]
         environment = os.environ | {"LD_LIBRARY_PATH": str(PEERS / "client")}
-        ran = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=10 + seconds)
+        ran = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=4 + 2 * seconds
+        )
         if ran.returncode:
             raise RuntimeError(f"perf_analyzer failed:\n{ran.stdout}{ran.stderr}")
         return float(next(csv.DictReader(report))["Inferences/Second"])

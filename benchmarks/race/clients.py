@@ -137,8 +137,10 @@ class _Tritonclient:
                 replies.put(error or result)
 
         self._client.start_stream(callback)
-        self._windowed(lap, send, replies)
-        self._client.stop_stream()
+        try:
+            self._windowed(lap, send, replies)
+        finally:
+            self._client.stop_stream()
 
     def _windowed(self, lap: Lap, send: Callable[..., object], replies: queue.SimpleQueue[Any]) -> None:
         def receive() -> None:

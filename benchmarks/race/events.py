@@ -9,8 +9,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import grpc
 import numpy as np
 import psutil
+from tritonclient.utils import InferenceServerException
 
 from benchmarks import triton
 from benchmarks.race import clients
@@ -32,7 +34,25 @@ def served(name: str, workload: Workload, kinds: Sequence[str], pace: Pace) -> I
         served = stack.enter_context(_nnhal(path))
         ours = served.target
         models = {model: workload.for_triton(each) for model, each in configurations.items()}
-        theirs = stack.enter_context(triton.serve(models)).target
+        peer = stack.enter_context(contextlib.ExitStack())
+        theirs = peer.enter_context(triton.serve(models)).target
+
+        def lap(
+            entry: Entry, style: Callable[[Lap], None], x: np.ndarray, in_flight: int, seconds: float
+        ) -> float:
+            """This Triton build now and then dies as a stream closes. A failure of nnhal ends the race."""
+            for _ in range(5 if entry.server == "Triton" else 0):
+                try:
+                    return _lap(workload, entry, style, x, in_flight, seconds)
+                except (grpc.RpcError, InferenceServerException):
+                    print("a lap failed against Triton; restarting it", file=sys.stderr)
+                    peer.close()
+                    peer.enter_context(triton.serve(models, int(theirs.rpartition(":")[2])))
+                    time.sleep(2)  # for its clients to reconnect
+                    with contextlib.suppress(grpc.RpcError, InferenceServerException):
+                        _lap(workload, entry, style, x, in_flight, seconds)  # warms it again
+            return _lap(workload, entry, style, x, in_flight, seconds)
+
         # Server, address, model and configuration. A frame's preprocessing is asked for by a native client.
         over_kserve = [("Triton", theirs, model, str(each)) for model, each in configurations.items()]
         over_kserve += [] if workload.preprocess else [("nnhal", ours, _MODEL, "")]
@@ -48,8 +68,7 @@ def served(name: str, workload: Workload, kinds: Sequence[str], pace: Pace) -> I
             with contextlib.ExitStack() as connections:
                 ways = _ways(connections, workload, path, ours, over_kserve, in_flight)
                 contestants = [
-                    (entry, functools.partial(_lap, workload, entry, style, x, in_flight))
-                    for entry, style, x in ways
+                    (entry, functools.partial(lap, entry, style, x, in_flight)) for entry, style, x in ways
                 ]
                 yield compete(name, kind, contestants, pace)
 
