@@ -16,6 +16,8 @@ from nnhal.server.device.workers import Outcomes, Workers
 _INLINE_SECONDS = 500e-6
 # A tiny job would spend longer waiting for the GIL on a worker than running, so a frame of them may overrun.
 _TINY_SECONDS, _TINY_OVERRUN = 50e-6, 1.5e-3
+# The most that a job may take on one thread, if it is to run on the loop with all of them.
+_WIDE_INLINE_SECONDS = 2.5e-3
 # A job is refused if the queue would use up more of its time than this, since the reply has to travel too.
 _USABLE_SHARE = 0.85
 _JOB_BYTES = 1024
@@ -37,6 +39,8 @@ class Scheduler:
         # Several longer jobs are worth a hop between them, and leave the loop free to read the next.
         if form.quick and (len(jobs) == 1 or form.fastest < _TINY_SECONDS):
             jobs = jobs[self._run_inline(jobs) :]
+        elif len(jobs) == 1 and self._has_device_to_itself(jobs[0]):
+            jobs = jobs[self._run_inline(jobs, wide=True) :]
         if jobs:
             self._enqueue(self.admit(jobs))
 
@@ -91,11 +95,23 @@ class Scheduler:
                 interrupt()
             self._finish(job, error)
 
-    def _run_inline(self, jobs: Sequence[Job]) -> int:
+    def _has_device_to_itself(self, job: Job) -> bool:
+        """Its threads will take every processor, so the loop could do little meanwhile anyway."""
+        workers = self.workers
+        return (
+            job.model.loaded.program.steady
+            and job.form.seconds < _WIDE_INLINE_SECONDS
+            and not (self.waiting or workers.busy or workers.has_company())
+            and workers.is_alone(job)
+            and job.received < workers.uncontended_until
+        )
+
+    def _run_inline(self, jobs: Sequence[Job], *, wide: bool = False) -> int:
         """Runs jobs while this turn of the loop has time for them, and says how many that was."""
         loaded = jobs[0].model.loaded
+        pool = loaded.wide if wide else loaded.idle
         try:
-            instance = loaded.idle.pop()
+            instance = pool.pop()
         except IndexError:
             return 0
         start = now = time.monotonic()
@@ -110,8 +126,8 @@ class Scheduler:
             job.started = now
             errors.append(job.run_on(instance))
             job.finished = now = time.monotonic()
-        loaded.idle.append(instance)
-        if errors and not any(errors):
+        pool.append(instance)
+        if errors and not wide and not any(errors):
             jobs[0].form.observe((now - start) / len(errors), jobs[0].outputs)
         for job, error in zip(jobs, errors):  # noqa: B905
             self._finish(job, error)

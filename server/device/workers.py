@@ -38,6 +38,8 @@ class Workers:
         self._asleep: list[queue.SimpleQueue[None]] = []
         self._busy_since: dict[int, float] = {}
         self._crowded_until = 0.0
+        # A job on the loop cannot see others arrive, so only a wide job on a worker renews this.
+        self.uncontended_until = 0.0
         self._closed = False
         for number in range(count):
             threading.Thread(target=self._work, args=(number,), name=f"nnhal-{number}", daemon=True).start()
@@ -45,6 +47,15 @@ class Workers:
     @property
     def busy(self) -> bool:
         return bool(self._busy_since or self._queue)
+
+    def is_alone(self, job: Job) -> bool:
+        """Whether a heavy job that starts now may take every processor."""
+        return (
+            job.form.heavy
+            and job.model.preference == ExecutionPreference.FAST_SINGLE_ANSWER
+            and self.count > 1
+            and time.monotonic() >= self._crowded_until
+        )
 
     def push(self, jobs: Sequence[Job]) -> None:
         with self._lock:
@@ -94,7 +105,7 @@ class Workers:
             if self._queue:
                 self._wake_one()
             self._busy_since[number] = start
-        outcomes = self._run(jobs, alone=self.count > 1 and start >= self._crowded_until)
+        outcomes = self._run(jobs)
         with self._lock:
             del self._busy_since[number]
             self._queue.charge(jobs[0].model.caller, time.monotonic() - start - sum(job.cost for job in jobs))
@@ -122,14 +133,18 @@ class Workers:
         self._queue.charge(model.caller, sum(job.cost for job in jobs))
         return jobs
 
-    def _run(self, jobs: list[Job], *, alone: bool) -> Outcomes:
+    def _run(self, jobs: list[Job]) -> Outcomes:
         model = jobs[0].model
         loaded = model.loaded
-        wide = alone and jobs[0].form.heavy and model.preference == ExecutionPreference.FAST_SINGLE_ANSWER
-        if wide and not loaded.wide:
-            loaded.widen(min(self.count, _WIDEST))
-            wide = False
-        instance = loaded.wide.pop() if wide else loaded.take()
+        wide = self.is_alone(jobs[0])
+        if wide:
+            try:
+                instance = loaded.wide.pop()
+            except IndexError:
+                loaded.widen(min(self.count, _WIDEST))
+                wide = False
+        if not wide:
+            instance = loaded.take()
         outcomes: Outcomes = []
         for stack in stacking.stacks(jobs) if model.max_batch else ([job] for job in jobs):
             start = time.monotonic()
@@ -143,4 +158,6 @@ class Workers:
             if not wide and not any(errors) and not stack[0].aborted:
                 stack[0].form.observe((end - start) / len(stack), stack[0].outputs)
         (loaded.wide if wide else loaded.idle).append(instance)
+        if wide and not self._queue and self.is_alone(jobs[0]):
+            self.uncontended_until = end + _CROWDED_SECONDS / 2
         return outcomes
