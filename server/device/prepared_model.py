@@ -110,6 +110,7 @@ class PreparedModel(HalObject):
         request.require_known_outputs()
         for earlier in wait_for:
             if earlier.error:
+                request.invalidate_outputs()  # as they would be had it failed a moment later
                 raise invalid(f"a fence of wait_for has already failed: {earlier.error.message}")
         unblocked = 0.0
 

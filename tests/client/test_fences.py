@@ -64,7 +64,9 @@ def test_a_failure_reaches_all_that_waits(device, model, end, cause):
             fence.wait()
     assert first.get_execution_info().status == ErrorStatus.GENERAL_FAILURE
     assert status_of(buffer.read) == "GENERAL_FAILURE"
-    assert status_of(model.execute_fenced, request_for([row(1)], [16]), [first]) == "INVALID_ARGUMENT"
+    buffer.write(row(0))
+    assert status_of(model.execute_fenced, request_for([row(1)], [buffer]), [first]) == "INVALID_ARGUMENT"
+    assert status_of(buffer.read) == "GENERAL_FAILURE"
 
 
 def test_a_fence_activated_after_an_execution(device, model):
