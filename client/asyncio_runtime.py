@@ -11,7 +11,7 @@ import grpc
 from nnhal.client.endpoint import Endpoint
 from nnhal.client.promise import unavailable
 from nnhal.client.runtime import Awaited, Metadata
-from nnhal.protos.status import from_grpc
+from nnhal.protos.status import ACCEPTED_KEY, from_grpc
 
 T = TypeVar("T")
 
@@ -79,8 +79,19 @@ class _Channel:
         self, method: str, requests: Iterable[bytes], timeout: float | None, metadata: Metadata
     ) -> bytes:
         with self._hal_errors():
-            upload: Any = self._channel.stream_unary(method)
-            return await upload(requests, timeout=timeout, metadata=metadata)  # type: ignore[no-any-return]
+            call: Any = self._channel.stream_unary(method)(timeout=timeout, metadata=metadata)
+            try:
+                with contextlib.suppress(asyncio.InvalidStateError):  # it has ended, and its status says why
+                    for number, request in enumerate(requests):
+                        await call.write(request)
+                        # grpc.aio hides the server's reason if a write fails, so the rest waits to be wanted.
+                        if number == 0 and not (await call.initial_metadata()).get(ACCEPTED_KEY):
+                            break
+                    else:
+                        await call.done_writing()
+                return await call  # type: ignore[no-any-return]
+            finally:
+                call.cancel()
 
     async def exchange(
         self,

@@ -14,7 +14,7 @@ from nnhal.client.promise import unavailable
 from nnhal.client.remote import Holding
 from nnhal.client.shedding import Shedder
 from nnhal.hal import ErrorStatus, HalError, TensorInfo
-from nnhal.hal.errors import invalid
+from nnhal.hal.errors import NotFoundError, invalid
 from nnhal.protos.v1 import prepared_model_pb2 as pb
 
 
@@ -122,13 +122,14 @@ class BurstPump:
 
     def _recover(self, error: HalError) -> None:
         """Puts back in the queue whatever a new stream can carry, and fails the rest."""
+        lost = is_loss(error) or isinstance(error, NotFoundError)  # the latter if its session had just ended
         with self.lock:
             stream, self.stream = self.stream, None
             unanswered, unsent = list(stream.sent.values()) if stream else [], list(self.queue)
             self.queue.clear()
             failed = []
             for call in (*unanswered, *unsent):
-                movable = stream and is_loss(error) and call.captured.portable and not self.stateful
+                movable = stream and lost and call.captured.portable and not self.stateful
                 if movable and not (call.id and call.resent):
                     call.resent, call.id = call.resent or bool(call.id), 0
                     self.queue.append(call)

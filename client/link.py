@@ -15,6 +15,7 @@ from nnhal.client.endpoint import Endpoint
 from nnhal.client.promise import Doorbell, Promise, time_left, unavailable
 from nnhal.client.runtime import Runtime
 from nnhal.hal import ErrorStatus, ExecutionResult, HalError
+from nnhal.hal.errors import NotFoundError
 from nnhal.hal.serde import from_proto
 from nnhal.hal.wire import field_header
 from nnhal.protos.status import from_status
@@ -92,6 +93,8 @@ class Link:
 
     async def call_raw(self, method: str, request: bytes, deadline: float, *, creates: bool = False) -> bytes:
         self.check_size(len(request))
+        if self.ended.done:
+            raise NotFoundError(ErrorStatus.DEVICE_UNAVAILABLE, "the session with the server has ended")
         with self.in_use():
             metadata = self._in_session if creates else self.metadata
             return await self.channel.call(f"/nnhal.v1.{method}", request, _timeout(deadline), metadata)

@@ -14,6 +14,8 @@ from nnhal.hal.errors import NotFoundError, invalid
 
 T = TypeVar("T")
 
+_MOST_ATTEMPTS = 8
+
 
 class ModelHandle:
     def __init__(self, connection: Connection, recipe: Recipe, first: Holding) -> None:
@@ -44,15 +46,19 @@ class ModelHandle:
         return await self._holding.get(deadline)
 
     async def use(self, attempt: Callable[[Holding], Awaitable[T]], deadline: float, *, portable: bool) -> T:
-        """What is `portable` needs only the model, and is tried once more if the server loses that."""
-        held = await self.current(deadline)
-        try:
-            return await attempt(held)
-        except HalError as error:
-            if not (portable and (is_loss(error) or isinstance(error, NotFoundError))) or self._released:
-                raise
-        held.link.retire()
-        return await attempt(await self.current(deadline))
+        """What is `portable` needs only the model. If the server is lost under it, it is sent once more."""
+        resent = False
+        for _ in range(_MOST_ATTEMPTS):
+            held = await self.current(deadline)
+            try:
+                return await attempt(held)
+            except HalError as error:
+                never_ran = isinstance(error, NotFoundError)  # its session ended as it was sent
+                if not portable or self._released or not (never_ran or (is_loss(error) and not resent)):
+                    raise
+                resent |= not never_ran
+            held.link.retire()
+        raise unavailable("the server keeps losing the prepared model")
 
     async def release(self) -> None:
         self._released = True

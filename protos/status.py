@@ -11,6 +11,7 @@ from nnhal.hal.errors import HalError, NotFoundError
 from nnhal.protos.v1.status_pb2 import HalStatus
 
 DETAILS_KEY = "grpc-status-details-bin"
+ACCEPTED_KEY = "nnhal-accepted"  # the header by which an upload is known not to be refused
 # A status travels in trailers, twice over, and peers refuse trailers beyond 8 kB.
 _MAX_MESSAGE_BYTES = 3000
 _MAX_SUMMARY_BYTES = 400

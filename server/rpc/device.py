@@ -83,7 +83,9 @@ class DeviceServicer(Servicer):
     async def uploadModel(self, stream: Stream) -> Message:
         image = None
         async for chunk in stream:
-            image = image or self.device.new_image(stream.origin.caller, chunk.size)
+            if image is None:
+                image = self.device.new_image(stream.origin.caller, chunk.size)
+                await stream.accept()
             await asyncio.to_thread(image.append, [chunk.data])
         image = image or self.device.new_image(stream.origin.caller, 0)
         image.check_complete()

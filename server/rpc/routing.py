@@ -96,6 +96,9 @@ class Stream:
             return False
         return True
 
+    async def accept(self) -> None:
+        await self._context.send_initial_metadata(((status.ACCEPTED_KEY, "1"),))
+
     def claim(self, nbytes: int, purpose: str) -> Lease:
         account = self.origin.caller.account
         fits = nbytes <= account.free + self._overdraft

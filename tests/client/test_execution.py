@@ -217,9 +217,12 @@ async def test_a_refused_upload_says_why():
     b = ModelBuilder()
     network = b.build(b.add(b.input("x", (1,)), np.zeros(2**24, np.float32)))
     async with aio.embedded(max_model_mb=8) as device:
-        for _ in range(5):
+        for _ in range(10):
             with pytest.raises(HalError, match=r"RESOURCE_EXHAUSTED_PERSISTENT.*--max-model-mb"):
                 await device.prepare(network, cache_token=b"")
+        b = ModelBuilder()
+        fitting = await device.prepare(b.build(b.add(b.input("x", (1,)), np.ones(2**20, np.float32))))
+        assert (await fitting.run([2]))[0].sum() == 3 * 2**20
         with connect(device.target) as blocking, pytest.raises(HalError, match="--max-model-mb"):
             blocking.prepare(network)
 
