@@ -117,6 +117,12 @@ def _has_an_axis(call: Call) -> None:
     require(call[0].dims, "input 0 may not be a scalar")
 
 
+@guard("MATRIX_DIAG MATRIX_SET_DIAG")
+def _diagonal_dtypes(call: Call) -> None:
+    """Any other is taken for float32."""
+    _require_dtypes([call[0]], "float32", "int64", "int32", "int16", "int8", "uint8")
+
+
 @guard("REVERSE_V2 TRANSPOSE STRIDED_SLICE")
 def _names_an_axis(call: Call) -> None:
     require(all(call[1].dims), "input 1 may not be empty")
@@ -126,6 +132,7 @@ def _names_an_axis(call: Call) -> None:
     f"{_WEIGHTED} {_POOLS} {_LSTMS} {_RNNS} SVDF CONV_3D CONV_3D_TRANSPOSE LSH_PROJECTION RFFT2D MULTINOMIAL"
 )
 @guard("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SOFTMAX LOG_SOFTMAX TFLite_Detection_PostProcess")
+@guard("REVERSE_SEQUENCE")
 def _not_empty(call: Call) -> None:
     for value in filter(None, call.inputs):
         if 0 in value.dims:
@@ -178,6 +185,14 @@ def _slice(call: Call) -> None:
         start + max(length, 0) <= extent for start, length, extent in zip(begin, size, dims, strict=True)
     )
     require(inside, f"a slice of size {size} from {begin} does not fit {list(dims)}")
+
+
+@guard("STRIDED_SLICE")
+def _offset_lengths(call: Call) -> None:
+    """With `offset`, `end` is read as the model loads, even if it has no data, and masks overrun."""
+    if call.options["offset"]:
+        require(call[2].data is not None, "with offset, end must be a constant")
+        require(not (call.options["begin_mask"] or call.options["end_mask"]), "offsets take no masks")
 
 
 @guard("STRIDED_SLICE")

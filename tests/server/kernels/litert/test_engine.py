@@ -113,6 +113,17 @@ def test_random_operands_give_a_result_or_a_refusal(count):
     }
 
 
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [("STRIDED_SLICE", 139), ("STRIDED_SLICE", 171), ("REVERSE_SEQUENCE", 189), ("MATRIX_DIAG", 255)],
+)
+def test_rare_operands_that_would_crash_litert_are_refused(name, seed):
+    with fails("INVALID_ARGUMENT"):
+        run_call(
+            random_call(random.Random(f"{name} {seed}"), BUILTINS[name]), [0, 2] if "SLICE" in name else [0]
+        )
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_results_are_never_written_again_and_inputs_may_be_unaligned(threads):
     instance = compiled(rectifier()).instantiate(threads, Budget())
