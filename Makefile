@@ -36,7 +36,7 @@ test-onnx: $(READY)  ## Run all of ONNX's node tests, and MiniLM (a 90 MB downlo
 
 .PHONY: test-litert
 test-litert: $(READY)  ## Try thousands of damaged .tflite files, random operands and random lowerings
-	$(BIN)/pytest -q -m slow tests/hal/importers/tflite tests/server/kernels/litert
+	$(BIN)/pytest -q -m slow tests/hal/tflite tests/server/kernels/litert
 
 .PHONY: operators
 operators: $(READY)  ## Regenerate docs/operators.md

@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 from ml_dtypes import bfloat16
 
-from nnhal.hal.single_op import single_op_model
+from nnhal.hal.graph.single_op import single_op_model
 from nnhal.server.kernels.compiler import compile_model
 from nnhal.server.kernels.contract import CompileOptions, Run
 

@@ -10,7 +10,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from nnhal.hal import HalError
-from nnhal.hal.importers.tflite import import_tflite
+from nnhal.hal.tflite.importer import import_tflite
 from nnhal.server.kernels.compiler import compile_model
 from nnhal.server.kernels.contract import CompileOptions, Run
 from tests.data import DATA

@@ -11,11 +11,11 @@ import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
 
 from benchmarks.operator_workloads import ITERATIONS, normal
-from nnhal.hal.graph import Node, Value
-from nnhal.hal.importers.tflite.builtins import BUILTINS
-from nnhal.hal.importers.tflite.calls import Call, call, constant, like
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.ops.signature import is_attribute
 from nnhal.hal.tensor import Array, Quantization, TensorInfo
+from nnhal.hal.tflite.builtins import BUILTINS
+from nnhal.hal.tflite.calls import Call, call, constant, like
 from nnhal.server.kernels.litert.emission import Emitter
 from nnhal.server.kernels.litert.lowering import lower
 

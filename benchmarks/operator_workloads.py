@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnhal.hal import Model, ModelBuilder, OperandType, Quantization
-from nnhal.hal.arguments import infer_shapes, make_node
-from nnhal.hal.export import to_model
-from nnhal.hal.graph import Graph, Value
+from nnhal.hal.graph.arguments import infer_shapes, make_node
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.ir import Graph, Value
 from nnhal.hal.ops import find_operator
 from nnhal.hal.ops.lstm import GATES
 from nnhal.hal.tensor import Array

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from benchmarks.operator_peers import peer
 from benchmarks.operator_workloads import NAMES, workload
-from nnhal.hal.validation import resolve
+from nnhal.hal.graph.validation import resolve
 from nnhal.server.kernels.compiler import compile_model
 from nnhal.server.kernels.contract import CompileOptions, Run
 

@@ -15,7 +15,7 @@ from nnhal.client import Blocking, Device, embedded
 from nnhal.client.load import Load, LoadTester, Workload
 from nnhal.client.load.results import figure
 from nnhal.hal import Priority
-from nnhal.hal.importers import load_model
+from nnhal.hal.loading import load_model
 
 ROUNDS = 3
 RATES = {"mobilenet": 150, "kws": 500}

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from nnhal.cli.main import printable
-from nnhal.hal.importers import load_model
-from nnhal.hal.model_file import digest, encode_model
+from nnhal.hal.loading import load_model
+from nnhal.hal.wire.model_file import digest, encode_model
 
 
 @click.command()

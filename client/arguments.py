@@ -21,9 +21,9 @@ from nnhal.hal import (
 )
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.model import Bytes
-from nnhal.hal.short_form import flatten_shapes
 from nnhal.hal.tensor import fits, known
-from nnhal.hal.wire import field_header, tensor_fields
+from nnhal.hal.wire.framing import field_header, tensor_fields
+from nnhal.hal.wire.short_form import flatten_shapes
 from nnhal.protos.v1 import model_pb2, request_pb2
 from nnhal.protos.v1.prepared_model_pb2 import ExecuteRequest, ExecuteWithConfigRequest
 

@@ -15,8 +15,8 @@ from nnhal.client.tensors import arrays_of, parse_outputs
 from nnhal.hal import ErrorStatus, ExecutionResult, HalError, Timing
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import from_proto
-from nnhal.hal.short_form import split_shapes
-from nnhal.hal.wire import field_header
+from nnhal.hal.wire.framing import field_header
+from nnhal.hal.wire.short_form import split_shapes
 from nnhal.protos.status import from_status
 from nnhal.protos.v1 import burst_pb2 as pb
 

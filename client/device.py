@@ -38,11 +38,11 @@ from nnhal.hal import (
 )
 from nnhal.hal.errors import invalid
 from nnhal.hal.ev.frontend import FrameMapper, Preprocess, with_preprocess
-from nnhal.hal.importers import load_model
+from nnhal.hal.loading import load_model
 from nnhal.hal.model import Bytes
-from nnhal.hal.model_file import digest, encode_model
 from nnhal.hal.serde import from_proto, to_proto
 from nnhal.hal.tensor import Array, merge
+from nnhal.hal.wire.model_file import digest, encode_model
 from nnhal.protos.v1 import device_pb2 as pb
 from nnhal.protos.v1 import fence_pb2, memory_pb2
 
@@ -140,7 +140,7 @@ class Device(Resource[F]):
     @operation
     async def run_op(self, name: str, inputs: Sequence[Any], /, **attributes: Any) -> list[Array]:
         """Runs one operator, such as "CONV_2D" or "ev.tessellate", with no model to build."""
-        from nnhal.hal.single_op import single_op_model
+        from nnhal.hal.graph.single_op import single_op_model
 
         # Arrays count by their type alone, so a repeated call builds nothing.
         plain = all(isinstance(each, np.ndarray) for each in inputs)

@@ -17,7 +17,7 @@ from nnhal.client.runtime import Runtime
 from nnhal.hal import ErrorStatus, ExecutionResult, HalError
 from nnhal.hal.errors import NotFoundError
 from nnhal.hal.serde import from_proto
-from nnhal.hal.wire import field_header
+from nnhal.hal.wire.framing import field_header
 from nnhal.protos.status import from_status
 from nnhal.protos.v1 import session_pb2 as pb
 

@@ -10,7 +10,7 @@ from nnhal.hal import PrepareModelConfig
 from nnhal.hal.errors import NotFoundError
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import to_proto
-from nnhal.hal.wire import field_header
+from nnhal.hal.wire.framing import field_header
 from nnhal.protos.v1 import device_pb2 as pb
 from nnhal.protos.v1.prepared_model_callback_pb2 import PrepareModelReply
 

@@ -9,7 +9,7 @@ from nnhal.hal import ErrorStatus, ExecutionResult, HalError, TensorInfo
 from nnhal.hal.errors import invalid
 from nnhal.hal.model import Bytes
 from nnhal.hal.tensor import Array, DType, fits
-from nnhal.hal.wire import WORTH_SPLITTING, split_off
+from nnhal.hal.wire.framing import WORTH_SPLITTING, split_off
 from nnhal.protos.v1 import burst_pb2, request_pb2
 
 M = TypeVar("M", burst_pb2.BurstReplyFrame, request_pb2.ExecutionResult)

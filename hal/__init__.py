@@ -1,6 +1,5 @@
 """What clients and the server share: the HAL's enums and structs, errors, and ModelBuilder."""
 
-from nnhal.hal.builder import ModelBuilder
 from nnhal.hal.enums import (
     DeviceType,
     ErrorStatus,
@@ -12,6 +11,7 @@ from nnhal.hal.enums import (
     Priority,
 )
 from nnhal.hal.errors import HalError
+from nnhal.hal.graph.builder import ModelBuilder
 from nnhal.hal.model import (
     DataLocation,
     ExtensionNameAndPrefix,

@@ -106,7 +106,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model file, which is the wire protobuf."""
-        from nnhal.hal.model_file import encode_model
+        from nnhal.hal.wire.model_file import encode_model
 
         pieces = encode_model(self)
         with Path(path).open("wb") as file:
@@ -115,6 +115,6 @@ class Model:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Model":
         """Reads a saved model, or imports a .tflite or .onnx file."""
-        from nnhal.hal.importers import load_model
+        from nnhal.hal.loading import load_model
 
         return load_model(path)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nnhal.hal import Model
 from nnhal.hal.errors import concerning, invalid, require
-from nnhal.hal.model_file import encode_model
+from nnhal.hal.wire.model_file import encode_model
 from nnhal.server.device.device import Device
 from nnhal.server.settings import Settings
 

@@ -14,7 +14,7 @@ from nnhal.hal.ev.image import image_size
 from nnhal.hal.ev.payload import CvuStagePayload
 from nnhal.hal.ev.preproc import PIXEL_FORMATS, Placement, PreprocStage
 from nnhal.hal.ev.stage import DTYPE_CODES, one_of
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.model import Bytes, Model
 from nnhal.hal.tensor import Array, known
 
@@ -66,8 +66,8 @@ FrameMapper: TypeAlias = Callable[[Array | Bytes], FrameMapping]
 
 def with_preprocess(model: Model, preprocess: Preprocess) -> tuple[Model, FrameMapper]:
     """A model that takes a frame in place of its image input, under the same name."""
-    from nnhal.hal.builder import ModelBuilder
-    from nnhal.hal.validation import resolve
+    from nnhal.hal.graph.builder import ModelBuilder
+    from nnhal.hal.graph.validation import resolve
 
     graph, builder = resolve(model), ModelBuilder()
     image = _image_input(graph.inputs, preprocess.input)

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.graph import Node
+from nnhal.hal.graph.ir import Node
 from nnhal.hal.ops.signature import F16, F32, FLOAT16, FLOAT32, Q8, Q8_SIGNED, Q16, Q16_SYMM
 from nnhal.hal.tensor import Array, Quantization
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nnhal.hal.errors import invalid
-from nnhal.hal.graph import Node
+from nnhal.hal.graph.ir import Node
 from nnhal.hal.tensor import Array
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nnhal.hal.enums import OperationType
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.graph import Graph, Node, Value
+from nnhal.hal.graph.ir import Graph, Node, Value
 from nnhal.hal.ops.definition import Operator, register
 from nnhal.hal.ops.rules import same_shape
 from nnhal.hal.ops.signature import BOOL8, Signature

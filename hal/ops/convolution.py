@@ -9,7 +9,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperationType as Op
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import check_bias_scale, integers, require_at_least, require_shape
 from nnhal.hal.ops.signature import FLOATS, I32, Q8_PER_CHANNEL, QUANT8, Signature

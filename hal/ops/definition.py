@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 from nnhal.hal import serde
 from nnhal.hal.enums import OperationType
 from nnhal.hal.errors import invalid
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.model import Bytes
 from nnhal.hal.ops import wrappers
 from nnhal.hal.ops.context import Kernel, OpContext

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperationType
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.boxes import (
     BOX_TYPES,
     best_of,

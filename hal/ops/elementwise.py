@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nnhal.hal.enums import OperationType as Op
-from nnhal.hal.graph import Node
+from nnhal.hal.graph.ir import Node
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import every_pair, fixed_quantization, same_quantization, same_shape
 from nnhal.hal.ops.signature import (

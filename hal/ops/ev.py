@@ -11,7 +11,7 @@ from nnhal.hal.ev.preproc import PreprocStage
 from nnhal.hal.ev.stage import Stage
 from nnhal.hal.ev.tensor_stage import CommandStage, TensorStage
 from nnhal.hal.ev.visual import VisualStage
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.ops.definition import Operator, register
 from nnhal.hal.ops.signature import Signature
 from nnhal.hal.tensor import Shape, TensorInfo, dtype_named

@@ -5,7 +5,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperationType
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import every_pair, require_shape
 from nnhal.hal.ops.signature import FLOATS, I32, Q8, Signature

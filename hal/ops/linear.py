@@ -6,7 +6,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperationType as Op
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import broadcast_dims, check_bias_scale, require_shape
 from nnhal.hal.ops.signature import FLOATS, I32, Q8_SIGNED, QUANT8, Signature

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperationType
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Node
+from nnhal.hal.graph.ir import Node
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.recurrent import (
     ACTIVATIONS,

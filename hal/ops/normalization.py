@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnhal.hal.enums import OperationType as Op
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import (
     checked_axis,

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperationType as Op
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import integers, same_quantization
 from nnhal.hal.ops.signature import FLOAT16, FLOAT32, FLOATS, I32, INT32, QUANT8, Signature

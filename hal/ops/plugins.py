@@ -18,7 +18,7 @@ import numpy as np
 
 from nnhal.hal import serde
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.model import Bytes
 from nnhal.hal.ops.context import Kernel, MemsetWorkspace, OpArgType, OpContext, OpImplMode
 from nnhal.hal.ops.definition import OPERATORS, Operator, register

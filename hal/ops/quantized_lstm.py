@@ -7,7 +7,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperationType
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.fixed_point import (
     ONE,

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperationType
 from nnhal.hal.errors import HalError, require
-from nnhal.hal.graph import Node, NotKnownYet
+from nnhal.hal.graph.ir import Node, NotKnownYet
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import require_at_least, require_shape
 from nnhal.hal.ops.signature import FLOATS, Signature

@@ -7,7 +7,7 @@ import numpy as np
 from nnhal.hal.enums import OperandType
 from nnhal.hal.enums import OperationType as Op
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import at_least_1d, checked_axes, checked_axis, same_quantization, with_extent
 from nnhal.hal.ops.signature import BOOL8, FLOATS, I32, QUANT8, Signature

@@ -8,7 +8,7 @@ import numpy as np
 from nnhal.hal.enums import OperandType
 from nnhal.hal.enums import OperationType as Op
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import (
     at_least_1d,

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.tensor import Quantization, Shape, fits, format_shape
 
 MAX_RANK = 32  # numpy broadcasts no further

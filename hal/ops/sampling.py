@@ -6,7 +6,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperationType
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import require_at_least, require_shape
 from nnhal.hal.ops.signature import FLOATS, Signature

@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.tensor import SCALAR_TYPES
 
 F32 = OperandType.TENSOR_FLOAT32

@@ -15,7 +15,7 @@ import numpy as np
 
 from nnhal.hal.enums import FusedActivationFunc
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.ops.signature import I32
 from nnhal.hal.tensor import Array, DType, Shape
 

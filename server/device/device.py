@@ -21,7 +21,7 @@ from nnhal.hal import (
 )
 from nnhal.hal.errors import NotFoundError, invalid, require
 from nnhal.hal.model import Bytes
-from nnhal.hal.model_file import inline_pools
+from nnhal.hal.wire.model_file import inline_pools
 from nnhal.server.device import host
 from nnhal.server.device.caller import Caller, Origin
 from nnhal.server.device.config import check_prepare_config, checked_token

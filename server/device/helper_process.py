@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from nnhal.hal import ErrorStatus, HalError
-from nnhal.hal.model_file import check_graph_size, decode_model
+from nnhal.hal.wire.model_file import check_graph_size, decode_model
 from nnhal.server.kernels.contract import CompileOptions
 
 LENGTH = struct.Struct("<Q")

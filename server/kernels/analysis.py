@@ -8,8 +8,8 @@ import numpy as np
 
 from nnhal.hal.enums import ErrorStatus
 from nnhal.hal.errors import HalError, invalid
-from nnhal.hal.graph import Node, NotKnownYet, Value
-from nnhal.hal.operands import OPAQUE
+from nnhal.hal.graph.ir import Node, NotKnownYet, Value
+from nnhal.hal.graph.operands import OPAQUE
 from nnhal.hal.ops.context import OpContext
 from nnhal.hal.ops.rules import MAX_RANK
 from nnhal.hal.tensor import Shape, fits, format_shape, known, merge

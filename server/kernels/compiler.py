@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from nnhal.hal.enums import ErrorStatus
 from nnhal.hal.errors import HalError
-from nnhal.hal.graph import Graph
+from nnhal.hal.graph.ir import Graph
+from nnhal.hal.graph.validation import resolve_all
 from nnhal.hal.model import Model, ModelSignature
 from nnhal.hal.ops import all_operators
 from nnhal.hal.ops.control import subgraphs
 from nnhal.hal.structs import Extension, ExtensionOperandTypeInformation, Partition
 from nnhal.hal.tensor import TENSOR_EXTENSION, TensorInfo
-from nnhal.hal.validation import resolve_all
 from nnhal.server.kernels.analysis import check_values, constant_bytes, peak_bytes, too_large
 from nnhal.server.kernels.contract import CompileOptions, Instance, Program, Reserve
 from nnhal.server.kernels.control_flow import Callee, StatefulUnit

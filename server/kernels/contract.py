@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from nnhal.hal.enums import DEFAULT_LOOP_TIMEOUT_DURATION_NS
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.model import ModelSignature
 from nnhal.hal.structs import Partition
 from nnhal.hal.tensor import Array, TensorInfo

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnhal.hal.graph import Node
+from nnhal.hal.graph.ir import Node
 from nnhal.hal.ops.context import OpContext
 from nnhal.hal.tensor import Array, Shape, format_shape, known
 from nnhal.server.kernels.analysis import output_shapes, too_large

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from nnhal.hal.errors import HalError, invalid, require
-from nnhal.hal.graph import Node, Value
-from nnhal.hal.onnx_file import SMALLEST_WEIGHT, external_data, interface, parts, read_onnx
+from nnhal.hal.graph.ir import Node, Value
+from nnhal.hal.onnx.reader import SMALLEST_WEIGHT, external_data, interface, parts, read_onnx
 from nnhal.hal.ops.onnx import split_inputs
 from nnhal.hal.tensor import Array, TensorInfo, fits
 from nnhal.server.kernels.contract import CompileOptions, Segment

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from nnhal.hal.errors import HalError, invalid, require
-from nnhal.hal.graph import Graph, Node, NotKnownYet, Value
+from nnhal.hal.graph.ir import Graph, Node, NotKnownYet, Value
 from nnhal.hal.ops.control import IF, WHILE
 from nnhal.hal.ops.litert import GENERIC
 from nnhal.server.kernels import analysis

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnhal.hal.enums import ErrorStatus
 from nnhal.hal.errors import HalError, invalid
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.tensor import Array, Shape, fits, format_shape
 from nnhal.server.kernels.contract import CompileOptions, Instance, Reserve, Run, Segment
 

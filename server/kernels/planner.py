@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from nnhal.hal.enums import ErrorStatus
 from nnhal.hal.errors import HalError
-from nnhal.hal.graph import Graph, Node, Value
+from nnhal.hal.graph.ir import Graph, Node, Value
 from nnhal.hal.ops.control import IF, subgraphs
 from nnhal.hal.structs import Partition
 from nnhal.hal.tensor import Array

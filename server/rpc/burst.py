@@ -15,9 +15,9 @@ from nnhal.hal import HalError
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import to_proto
-from nnhal.hal.short_form import flatten_shapes
 from nnhal.hal.tensor import Array
-from nnhal.hal.wire import tensor_fields
+from nnhal.hal.wire.framing import tensor_fields
+from nnhal.hal.wire.short_form import flatten_shapes
 from nnhal.protos.status import to_status
 from nnhal.protos.v1 import burst_pb2 as pb
 from nnhal.server.device.burst import Burst

@@ -5,7 +5,7 @@ from typing import Any
 
 from nnhal.hal import ExecutionConfig, Request
 from nnhal.hal.serde import from_proto
-from nnhal.hal.short_form import split_shapes
+from nnhal.hal.wire.short_form import split_shapes
 from nnhal.server.device.caller import Origin
 from nnhal.server.device.fence import Fence
 from nnhal.server.device.form import Form

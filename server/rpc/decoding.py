@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.errors import invalid
 from nnhal.hal.model import Bytes
-from nnhal.hal.wire import WORTH_SPLITTING, split_fields, split_off
+from nnhal.hal.wire.framing import WORTH_SPLITTING, split_fields, split_off
 
 # Messages up to this size can do little harm, and are neither inspected nor put on the ledger.
 SMALL_BYTES = 128 * 1024

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from nnhal.hal import BufferDesc, BufferRole, PrepareModelConfig
 from nnhal.hal.errors import require
 from nnhal.hal.serde import from_proto, to_proto
-from nnhal.hal.wire import split_fields
+from nnhal.hal.wire.framing import split_fields
 from nnhal.protos.v1 import device_pb2 as pb
 from nnhal.protos.v1.prepared_model_callback_pb2 import PrepareModelReply
 from nnhal.server.device.buffer import Buffer

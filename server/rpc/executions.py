@@ -10,7 +10,7 @@ from nnhal.hal import HalError
 from nnhal.hal.errors import require
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import to_proto
-from nnhal.hal.wire import tensor_fields
+from nnhal.hal.wire.framing import tensor_fields
 from nnhal.protos.v1 import execution_pb2, fenced_execution_callback_pb2, request_pb2
 from nnhal.protos.v1 import prepared_model_pb2 as pb
 from nnhal.server.device.burst import Burst

@@ -10,7 +10,7 @@ from nnhal.hal import Priority, TensorInfo
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.model import Bytes
 from nnhal.hal.tensor import Array
-from nnhal.hal.wire import tensor_fields
+from nnhal.hal.wire.framing import tensor_fields
 from nnhal.protos.kserve import inference_pb2 as pb
 from nnhal.protos.kserve.datatypes import DATATYPES
 from nnhal.server.device.job import Job

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.errors import invalid
 from nnhal.hal.model import Bytes
-from nnhal.hal.wire import field_header
+from nnhal.hal.wire.framing import field_header
 from nnhal.protos.kserve import inference_pb2 as pb
 from nnhal.server.device.burst import Burst
 from nnhal.server.device.job import Job

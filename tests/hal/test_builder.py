@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnhal.hal import FusedActivationFunc, ModelBuilder, OperandType, Quantization
-from nnhal.hal.single_op import single_op_model
+from nnhal.hal.graph.single_op import single_op_model
 from tests.programs import execute, fails
 
 rng = np.random.default_rng(0)

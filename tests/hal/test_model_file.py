@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnhal.hal import ErrorStatus, HalError, Memory, Model, serde
-from nnhal.hal.model_file import decode_model, encode_model
-from nnhal.hal.short_form import flatten_shapes, split_shapes
+from nnhal.hal.wire.model_file import decode_model, encode_model
+from nnhal.hal.wire.short_form import flatten_shapes, split_shapes
 from tests.networks import counter
 
 

@@ -22,10 +22,10 @@ from nnhal.hal import (
     Subgraph,
     serde,
 )
-from nnhal.hal.export import to_model
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.validation import resolve
 from nnhal.hal.model import TensorSpec
-from nnhal.hal.model_file import decode_model, encode_model
-from nnhal.hal.validation import resolve
+from nnhal.hal.wire.model_file import decode_model, encode_model
 from nnhal.server.kernels.compiler import supported_operations
 from nnhal.server.kernels.contract import CompileOptions
 from tests.programs import fails

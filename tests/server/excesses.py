@@ -4,7 +4,7 @@ import numpy as np
 
 from nnhal.hal import ModelBuilder
 from nnhal.hal.serde import to_proto
-from nnhal.hal.wire import field_header
+from nnhal.hal.wire.framing import field_header
 from tests.networks import adder
 from tests.server.specimens import request_of
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnhal.hal import TensorInfo
-from nnhal.hal.export import to_model
-from nnhal.hal.graph import Graph, Value
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.ir import Graph, Value
 from nnhal.hal.ops.plugins import plugin_operator
 from nnhal.hal.ops.signature import Signature
 from tests.data import ROOT

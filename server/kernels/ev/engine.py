@@ -11,7 +11,7 @@ from nnhal.hal.ev.families import Resolution, RunTargetOptions
 from nnhal.hal.ev.preproc import PreprocStage
 from nnhal.hal.ev.tensor_stage import CommandStage, TensorStage
 from nnhal.hal.ev.visual import VisualStage
-from nnhal.hal.graph import Node, Value
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.ops.context import OpContext
 from nnhal.hal.ops.ev import IMAGE_DECODE, stage_of
 from nnhal.hal.tensor import Array, known

@@ -6,8 +6,8 @@ operation -> lowering -> guards -> segment (stages) -> emission -> runtime
 from collections.abc import Sequence
 
 from nnhal.hal.errors import HalError
-from nnhal.hal.graph import Node, NotKnownYet, Value
-from nnhal.hal.importers.tflite.calls import Call
+from nnhal.hal.graph.ir import Node, NotKnownYet, Value
+from nnhal.hal.tflite.calls import Call
 from nnhal.server.kernels.litert import hazards, sizes  # noqa: F401  (they register the guards)
 from nnhal.server.kernels.litert.guards import check_call
 from nnhal.server.kernels.litert.lowering import lower

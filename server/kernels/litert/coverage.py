@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from nnhal.hal.enums import OperandType
-from nnhal.hal.importers.tflite.table import PAIRINGS
 from nnhal.hal.ops.signature import BOOL8, I32
+from nnhal.hal.tflite.table import PAIRINGS
 from nnhal.server.kernels.litert.recipes import RECIPES
 
 # What every lowered operation needs.

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnhal.hal.graph import Value
-from nnhal.hal.importers.tflite.builtins import CUSTOM, Builtin
-from nnhal.hal.importers.tflite.calls import TENSOR_TYPES, Call, name_of, with_ones
-from nnhal.hal.importers.tflite.flatbuffer import Fields, write
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.tensor import Array, Quantization, TensorInfo
+from nnhal.hal.tflite.builtins import CUSTOM, Builtin
+from nnhal.hal.tflite.calls import TENSOR_TYPES, Call, name_of, with_ones
+from nnhal.hal.tflite.flatbuffer import Fields, write
 
 _FIRST_VERSIONS = {"BROADCAST_TO": 2}  # Kernels do not otherwise depend on an operator's version.
 

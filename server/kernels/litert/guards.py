@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from nnhal.hal.errors import concerning, invalid
-from nnhal.hal.graph import NotKnownYet, Value
-from nnhal.hal.importers.tflite.calls import (
+from nnhal.hal.graph.ir import NotKnownYet, Value
+from nnhal.hal.tensor import Array
+from nnhal.hal.tflite.calls import (
     MAX_RANK,
     TENSOR_TYPES,
     Call,
@@ -18,7 +19,6 @@ from nnhal.hal.importers.tflite.calls import (
     check_size,
     name_of,
 )
-from nnhal.hal.tensor import Array
 
 Guard: TypeAlias = Callable[[Call], None]
 

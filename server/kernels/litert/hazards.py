@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.graph import Value
-from nnhal.hal.importers.tflite.calls import MAX_RANK, Call, name_of
-from nnhal.hal.importers.tflite.matching import hal_inputs
-from nnhal.hal.importers.tflite.table import PAIRINGS, scales_of
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops import find_operator
 from nnhal.hal.ops.rules import broadcast_dims, checked_axis
+from nnhal.hal.tflite.calls import MAX_RANK, Call, name_of
+from nnhal.hal.tflite.matching import hal_inputs
+from nnhal.hal.tflite.table import PAIRINGS, scales_of
 from nnhal.server.kernels.litert.guards import guard, numbers, require_within
 from nnhal.server.kernels.litert.tape import real
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.graph import Node, Value
-from nnhal.hal.importers.tflite.calls import Call, call
-from nnhal.hal.importers.tflite.table import PAIRINGS, Arguments
+from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.ops.control import IDENTITY
 from nnhal.hal.ops.litert import GENERIC
 from nnhal.hal.ops.signature import is_attribute
+from nnhal.hal.tflite.calls import Call, call
+from nnhal.hal.tflite.table import PAIRINGS, Arguments
 from nnhal.server.kernels.litert.recipes import RECIPES
 from nnhal.server.kernels.litert.tape import Tape, permuted, real
 

@@ -7,14 +7,14 @@ from typing import TypeAlias
 import numpy as np
 
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Value
-from nnhal.hal.importers.tflite.calls import call, constant, like
-from nnhal.hal.importers.tflite.table import PAIRINGS, Arguments
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.convolution import transposed_slides
 from nnhal.hal.ops.lstm import GATES
 from nnhal.hal.ops.rules import checked_axes, checked_axis
 from nnhal.hal.ops.windows import SAME, VALID, Slide, slides
 from nnhal.hal.tensor import Quantization, TensorInfo
+from nnhal.hal.tflite.calls import call, constant, like
+from nnhal.hal.tflite.table import PAIRINGS, Arguments
 from nnhal.server.kernels.litert.tape import Tape, is_quantized, permuted, real, twin_of
 
 Recipe: TypeAlias = Callable[[Tape, str, Arguments, Sequence[Value]], None]

@@ -12,8 +12,8 @@ import numpy as np
 
 from nnhal.hal.enums import ErrorStatus
 from nnhal.hal.errors import HalError, invalid, require
-from nnhal.hal.importers.tflite.calls import call, constant, like
 from nnhal.hal.tensor import Array, DType, Shape, fits, format_shape, known
+from nnhal.hal.tflite.calls import call, constant, like
 from nnhal.server.kernels.contract import Instance, Run
 from nnhal.server.kernels.litert.emission import Emitter
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Value
-from nnhal.hal.importers.tflite.builtins import spread
-from nnhal.hal.importers.tflite.calls import Call
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.tensor import Array, known
+from nnhal.hal.tflite.builtins import spread
+from nnhal.hal.tflite.calls import Call
 from nnhal.server.kernels.analysis import is_open, peak_bytes
 from nnhal.server.kernels.contract import Instance, Run
 from nnhal.server.kernels.litert import guards

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from itertools import zip_longest
 
 from nnhal.hal.errors import require
-from nnhal.hal.importers.tflite.calls import Call
 from nnhal.hal.tensor import known
+from nnhal.hal.tflite.calls import Call
 from nnhal.server.kernels.litert.guards import guard, numbers
 
 

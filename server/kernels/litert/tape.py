@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Value
-from nnhal.hal.importers.tflite.calls import Call, call, constant, like
-from nnhal.hal.importers.tflite.table import PAIRINGS, Arguments, scales_of
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.signature import I32
 from nnhal.hal.tensor import Quantization, Shape, TensorInfo
+from nnhal.hal.tflite.calls import Call, call, constant, like
+from nnhal.hal.tflite.table import PAIRINGS, Arguments, scales_of
 
 _FLOAT32 = np.dtype(np.float32)
 

@@ -1,8 +1,8 @@
 """Asks LiteRT about one operator at preparation, since nobody else knows its rules."""
 
 from nnhal.hal.errors import HalError, concerning
-from nnhal.hal.importers.tflite.calls import Call, check_size
 from nnhal.hal.tensor import known
+from nnhal.hal.tflite.calls import Call, check_size
 from nnhal.server.kernels.litert import guards, runtime
 from nnhal.server.kernels.litert.segment import flatbuffer_of, shapes_wait
 

@@ -6,7 +6,7 @@ import pytest
 from nnhal.hal import ErrorStatus, HalError, serde
 from nnhal.hal.ev import CvuStagePayload, EvLayoutKind, EvTensorDesc
 from nnhal.hal.ev.families import FAMILIES, RunTargetOptions, identify, resolve_run_target
-from nnhal.hal.single_op import single_op_model
+from nnhal.hal.graph.single_op import single_op_model
 from nnhal.protos.v1 import cvu_pb2
 
 X = np.zeros((2, 3, 2), np.float32)

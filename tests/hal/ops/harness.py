@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from nnhal.hal import Quantization
-from nnhal.hal.arguments import infer_shapes, make_node
-from nnhal.hal.export import to_model
-from nnhal.hal.graph import Graph, Value
+from nnhal.hal.graph.arguments import infer_shapes, make_node
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.ir import Graph, Value
 from nnhal.hal.ops import find_operator
 from nnhal.hal.ops.signature import is_attribute
 from nnhal.server.kernels.compiler import compile_model

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nnhal.hal import Quantization
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.boxes import hard_survivors, soft_survivors
 from tests.hal.ops.forms import assert_close, check, refused
 from tests.hal.ops.harness import floats, ints, run, u8

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nnhal.hal.single_op import single_op_model
+from nnhal.hal.graph.single_op import single_op_model
 from nnhal.server.kernels.compiler import compile_model
 from nnhal.server.kernels.contract import CompileOptions, Run
 from tests.hal.ops.forms import assert_close, check, refused

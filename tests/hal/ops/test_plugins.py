@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nnhal.hal import HalError, serde
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.context import MemsetWorkspace, OpArgDef, OpContext, OpImplMode
 from nnhal.hal.ops.plugins import OpAttribute, OpAttributes, plugin_operator
 from nnhal.hal.ops.signature import Signature

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nnhal.hal import Quantization
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops import fixed_point
 from tests.hal.ops.forms import assert_close, refused
 from tests.hal.ops.harness import run

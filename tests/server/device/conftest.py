@@ -3,7 +3,7 @@
 import pytest
 
 from nnhal.hal import PrepareModelConfig
-from nnhal.hal.model_file import encode_model
+from nnhal.hal.wire.model_file import encode_model
 from nnhal.server.device.caller import Origin
 from nnhal.server.device.device import Device
 from nnhal.server.settings import Settings

@@ -1,11 +1,11 @@
 import numpy as np
 
 from nnhal.hal import ExtensionNameAndPrefix, ModelBuilder, OperandType
-from nnhal.hal.export import to_model
-from nnhal.hal.graph import Graph, Value
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.ir import Graph, Value
+from nnhal.hal.graph.validation import resolve
 from nnhal.hal.ops.control import IF
 from nnhal.hal.tensor import TensorInfo
-from nnhal.hal.validation import resolve
 from nnhal.server.kernels.contract import Run
 from tests.programs import Budget, compiled, engines, execute, fails
 

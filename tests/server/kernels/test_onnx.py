@@ -11,9 +11,9 @@ from onnx import helper
 from onnx.numpy_helper import from_array
 
 from nnhal.hal import HalError, Model, ModelBuilder
-from nnhal.hal.export import to_model
-from nnhal.hal.graph import Graph, Value
-from nnhal.hal.importers.onnx import import_onnx
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.ir import Graph, Value
+from nnhal.hal.onnx.importer import import_onnx
 from nnhal.hal.ops.onnx import ONNX_MODEL, OnnxOperation
 from nnhal.hal.tensor import TensorInfo
 from nnhal.server.kernels.contract import Run

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnhal.hal.single_op import single_op_model
+from nnhal.hal.graph.single_op import single_op_model
 from nnhal.server.kernels.compiler import compile_model
 from nnhal.server.kernels.contract import CompileOptions, Run
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from nnhal.hal.export import to_model
-from nnhal.hal.graph import Graph, Value
-from nnhal.hal.importers.tflite.builtins import DTYPES, spread
-from nnhal.hal.importers.tflite.calls import TENSOR_TYPES, Call, like, option_value
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.ir import Graph, Value
 from nnhal.hal.tensor import Quantization, TensorInfo
+from nnhal.hal.tflite.builtins import DTYPES, spread
+from nnhal.hal.tflite.calls import TENSOR_TYPES, Call, like, option_value
 from nnhal.server.kernels.compiler import compile_model
 from nnhal.server.kernels.contract import CompileOptions, Run
 

@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 from nnhal.client.conformance import check_outputs, load_cases
-from nnhal.hal.export import to_model
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.validation import resolve, resolve_all
 from nnhal.hal.ops.signature import is_attribute
-from nnhal.hal.validation import resolve, resolve_all
 from nnhal.server.kernels.compiler import compile_model
 from nnhal.server.kernels.contract import CompileOptions
 from nnhal.server.kernels.litert.coverage import LOWERED

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from nnhal.hal import ErrorStatus, HalError, ModelBuilder, Quantization
-from nnhal.hal.export import to_model
-from nnhal.hal.graph import Graph
-from nnhal.hal.importers.tflite.builtins import BUILTINS
-from nnhal.hal.importers.tflite.calls import call, constant, like
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.ir import Graph
 from nnhal.hal.ops.litert import LiteRtOption
+from nnhal.hal.tflite.builtins import BUILTINS
+from nnhal.hal.tflite.calls import call, constant, like
 from nnhal.server.kernels.contract import Run
 from tests.data import ROOT
 from tests.programs import Budget, compiled, fails

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nnhal.hal import ModelBuilder, Quantization
-from nnhal.hal.graph import Value
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops.windows import SAME, VALID
 from nnhal.server.kernels.litert import LiteRtEngine
 from tests.hal.ops.harness import run

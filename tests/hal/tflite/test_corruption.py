@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from nnhal.hal import ErrorStatus, HalError
-from nnhal.hal.importers.tflite import import_tflite
-from nnhal.hal.importers.tflite.flatbuffer import write
-from nnhal.hal.importers.tflite.reader import File
-from nnhal.hal.validation import resolve
+from nnhal.hal.graph.validation import resolve
+from nnhal.hal.tflite.flatbuffer import write
+from nnhal.hal.tflite.importer import import_tflite
+from nnhal.hal.tflite.reader import File
 from nnhal.server.kernels.contract import Run
 from tests.data import data_file
-from tests.hal.importers.tflite.test_control_flow import accumulate, initialize, loop
+from tests.hal.tflite.test_control_flow import accumulate, initialize, loop
 from tests.programs import Budget, compiled, fails
 from tests.tflite_files import TfliteFile, random_inputs
 

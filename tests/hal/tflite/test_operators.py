@@ -7,9 +7,9 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
-from nnhal.hal.importers.tflite import import_tflite
-from nnhal.hal.importers.tflite.builtins import BUILTINS, CUSTOM, NOT_RUN
-from nnhal.hal.validation import resolve
+from nnhal.hal.graph.validation import resolve
+from nnhal.hal.tflite.builtins import BUILTINS, CUSTOM, NOT_RUN
+from nnhal.hal.tflite.importer import import_tflite
 from tests.programs import execute, fails
 from tests.tflite_files import Litert, TfliteFile, assert_same, fill
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from nnhal.hal.errors import require
-from nnhal.hal.importers.tflite.flatbuffer import Table
 from nnhal.hal.tensor import Array, DType
+from nnhal.hal.tflite.flatbuffer import Table
 
 _INDEX_DTYPES: dict[int, DType] = {1: np.dtype("<i4"), 2: np.dtype("<u2"), 3: np.dtype("u1")}
 

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.export import to_model
-from nnhal.hal.graph import Graph, Value
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.ir import Graph, Value
 from nnhal.hal.model import Bytes, Model
-from nnhal.hal.onnx_file import external_data, interface, parts, read_onnx
+from nnhal.hal.onnx.reader import external_data, interface, parts, read_onnx
 from nnhal.hal.ops.onnx import ONNX_MODEL, OnnxOperation
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import HalError, invalid, require
-from nnhal.hal.graph import Node, NotKnownYet, Value
+from nnhal.hal.graph.ir import Node, NotKnownYet, Value
 from nnhal.hal.ops.definition import Operator
 from nnhal.hal.ops.signature import ANY, I32, Q8_SIGNED, Q8_SYMM, Parameter, Signature, TypeRow, allows, match
 from nnhal.hal.tensor import (

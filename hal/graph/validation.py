@@ -8,9 +8,9 @@ import numpy as np
 
 from nnhal.hal.enums import OperandLifeTime as LifeTime
 from nnhal.hal.errors import HalError, concerning, invalid, require
-from nnhal.hal.graph import Graph, Node, NotKnownYet, State, Value
+from nnhal.hal.graph.ir import Graph, Node, NotKnownYet, State, Value
+from nnhal.hal.graph.operands import OperandReader
 from nnhal.hal.model import Model, ModelInterface, Operation, Subgraph
-from nnhal.hal.operands import OperandReader
 from nnhal.hal.ops import all_operators
 from nnhal.hal.ops.definition import Operator
 from nnhal.hal.ops.signature import Binding

@@ -12,8 +12,10 @@ import numpy.typing as npt
 
 from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.graph import Node, Value
-from nnhal.hal.importers.tflite.builtins import (
+from nnhal.hal.graph.ir import Node, Value
+from nnhal.hal.ops.litert import GENERIC, LiteRtOperation, LiteRtOption
+from nnhal.hal.tensor import OPERAND_DTYPES, DType, Quantization, Shape, TensorInfo, format_shape
+from nnhal.hal.tflite.builtins import (
     BUILTINS,
     CUSTOM,
     DTYPES,
@@ -22,8 +24,6 @@ from nnhal.hal.importers.tflite.builtins import (
     find_builtin,
     spread,
 )
-from nnhal.hal.ops.litert import GENERIC, LiteRtOperation, LiteRtOption
-from nnhal.hal.tensor import OPERAND_DTYPES, DType, Quantization, Shape, TensorInfo, format_shape
 
 MAX_RANK = 8
 # The schema's TensorType.

@@ -12,15 +12,15 @@ import numpy as np
 
 from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import HalError, concerning, invalid, require
-from nnhal.hal.graph import Graph, State, Value
-from nnhal.hal.importers.tflite import legacy
-from nnhal.hal.importers.tflite.builtins import CUSTOM, NOT_RUN, find_builtin
-from nnhal.hal.importers.tflite.calls import Call, call, check_quantization, constant, like, with_ones
-from nnhal.hal.importers.tflite.flatbuffer import Table
-from nnhal.hal.importers.tflite.matching import Matcher
-from nnhal.hal.importers.tflite.reader import RESOURCE, File
+from nnhal.hal.graph.ir import Graph, State, Value
 from nnhal.hal.ops.control import IF, WHILE
 from nnhal.hal.tensor import Shape, common_shape, fits
+from nnhal.hal.tflite import legacy
+from nnhal.hal.tflite.builtins import CUSTOM, NOT_RUN, find_builtin
+from nnhal.hal.tflite.calls import Call, call, check_quantization, constant, like, with_ones
+from nnhal.hal.tflite.flatbuffer import Table
+from nnhal.hal.tflite.matching import Matcher
+from nnhal.hal.tflite.reader import RESOURCE, File
 
 _IF, _WHILE, _DENSIFY, _CALL_ONCE, _COMPOSITE = 118, 119, 124, 129, 206
 _VAR_HANDLE, _READ_VARIABLE, _ASSIGN_VARIABLE = 142, 143, 144

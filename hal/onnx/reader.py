@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from nnhal.hal.errors import HalError, invalid, require
 from nnhal.hal.model import Bytes
 from nnhal.hal.tensor import TensorInfo, dtype_named
-from nnhal.hal.wire import field_header, split_fields
+from nnhal.hal.wire.framing import field_header, split_fields
 
 # Smaller tensors stay in the graph, where ONNX's shape inference can read them.
 SMALLEST_WEIGHT = 4096

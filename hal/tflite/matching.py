@@ -10,13 +10,13 @@ import numpy as np
 
 from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import HalError, require
-from nnhal.hal.graph import Node, NotKnownYet, Value
-from nnhal.hal.importers.tflite.builtins import BUILTINS
-from nnhal.hal.importers.tflite.calls import Call, absent, check_size, constant, with_ones
-from nnhal.hal.importers.tflite.table import PAIRINGS, Arguments, Pairing
+from nnhal.hal.graph.ir import Node, NotKnownYet, Value
 from nnhal.hal.ops import find_operator
 from nnhal.hal.ops.signature import F16, FLOAT32, I32, INT32, Parameter
 from nnhal.hal.tensor import OPERAND_DTYPES, Shape, fits
+from nnhal.hal.tflite.builtins import BUILTINS
+from nnhal.hal.tflite.calls import Call, absent, check_size, constant, with_ones
+from nnhal.hal.tflite.table import PAIRINGS, Arguments, Pairing
 
 _Scalars: TypeAlias = dict[tuple[OperandType, str], Value]
 

@@ -9,7 +9,7 @@ from nnhal.hal import serde
 from nnhal.hal.enums import EXTENSION_TYPE_LOW_BITS_TYPE
 from nnhal.hal.enums import OperandLifeTime as LifeTime
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Graph, Node, Value
+from nnhal.hal.graph.ir import Graph, Node, Value
 from nnhal.hal.model import (
     DataLocation,
     ExtensionNameAndPrefix,
@@ -22,9 +22,9 @@ from nnhal.hal.model import (
     Subgraph,
     SymmPerChannelQuantParams,
 )
-from nnhal.hal.model_file import MAX_POOLS
 from nnhal.hal.ops.control import IDENTITY
 from nnhal.hal.tensor import SCALAR_TYPES, TENSOR_EXTENSION, Array
+from nnhal.hal.wire.model_file import MAX_POOLS
 
 _SMALLEST_POOL = 16 * 1024
 _NOWHERE = DataLocation()

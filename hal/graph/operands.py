@@ -10,7 +10,7 @@ from nnhal.hal.enums import EXTENSION_TYPE_LOW_BITS_TYPE, OPERAND_TYPE_BASE_MAX,
 from nnhal.hal.enums import OperandLifeTime as LifeTime
 from nnhal.hal.enums import OperandType as Type
 from nnhal.hal.errors import HalError, invalid, require
-from nnhal.hal.graph import Graph, Value
+from nnhal.hal.graph.ir import Graph, Value
 from nnhal.hal.model import DataLocation, Model, Operand, SymmPerChannelQuantParams, TensorSpec
 from nnhal.hal.ops.rules import MAX_RANK
 from nnhal.hal.tensor import (

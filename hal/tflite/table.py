@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Value
-from nnhal.hal.importers.tflite.builtins import BUILTINS, Builtin
-from nnhal.hal.importers.tflite.calls import TENSOR_TYPES, Call, constant
+from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops import find_operator
 from nnhal.hal.ops.signature import I32
 from nnhal.hal.tensor import Quantization
+from nnhal.hal.tflite.builtins import BUILTINS, Builtin
+from nnhal.hal.tflite.calls import TENSOR_TYPES, Call, constant
 
 # An operation's operands by their names in its signature: tensors as Values, scalars as numbers.
 Arguments: TypeAlias = dict[str, Any]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nnhal.hal import HalError
-from nnhal.hal.importers.tflite import import_tflite
+from nnhal.hal.tflite.importer import import_tflite
 from tests.data import data_file
 from tests.tflite_files import Litert, assert_same, random_inputs
 

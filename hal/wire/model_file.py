@@ -11,7 +11,7 @@ from nnhal.hal import serde
 from nnhal.hal.enums import ErrorStatus
 from nnhal.hal.errors import HalError, require
 from nnhal.hal.model import Bytes, Memory, Model
-from nnhal.hal.wire import WireField, field_header, split_fields
+from nnhal.hal.wire.framing import WireField, field_header, split_fields
 from nnhal.protos.v1 import model_pb2
 
 MAX_POOLS = 65_536

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.graph import Value
-from nnhal.hal.importers.tflite import packed
-from nnhal.hal.importers.tflite.builtins import CUSTOM, Builtin
-from nnhal.hal.importers.tflite.calls import (
+from nnhal.hal.graph.ir import Value
+from nnhal.hal.model import Bytes
+from nnhal.hal.tensor import Array, Quantization, Shape, TensorInfo, dtype_named
+from nnhal.hal.tflite import packed
+from nnhal.hal.tflite.builtins import CUSTOM, Builtin
+from nnhal.hal.tflite.calls import (
     MAX_RANK,
     TENSOR_TYPES,
     check_quantization,
     check_size,
     option_value,
 )
-from nnhal.hal.importers.tflite.flatbuffer import Source, Table, damaged
-from nnhal.hal.model import Bytes
-from nnhal.hal.tensor import Array, Quantization, Shape, TensorInfo, dtype_named
+from nnhal.hal.tflite.flatbuffer import Source, Table, damaged
 
 RESOURCE = 13
 _DTYPE_NAMES = {code: name for name, code in TENSOR_TYPES.items()}

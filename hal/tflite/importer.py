@@ -6,11 +6,11 @@ flatbuffer -> reader -> translation (control flow, variables) -> matching (by `t
 import struct
 
 from nnhal.hal.errors import invalid
-from nnhal.hal.export import to_model
-from nnhal.hal.importers.tflite.flatbuffer import damaged
-from nnhal.hal.importers.tflite.reader import File, Signature
-from nnhal.hal.importers.tflite.translation import translate
+from nnhal.hal.graph.export import to_model
 from nnhal.hal.model import Bytes, Model, ModelSignature
+from nnhal.hal.tflite.flatbuffer import damaged
+from nnhal.hal.tflite.reader import File, Signature
+from nnhal.hal.tflite.translation import translate
 
 
 def import_tflite(data: Bytes, *, signature: str | None = None) -> Model:

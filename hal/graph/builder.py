@@ -8,16 +8,16 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from nnhal.hal.arguments import infer_shapes, make_node
 from nnhal.hal.enums import OperandType, OperationType
 from nnhal.hal.errors import concerning, require
-from nnhal.hal.export import to_model
-from nnhal.hal.graph import Graph, Node, State, Value
+from nnhal.hal.graph.arguments import infer_shapes, make_node
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.ir import Graph, Node, State, Value
+from nnhal.hal.graph.validation import resolve
 from nnhal.hal.model import Model
 from nnhal.hal.ops import find_operator
 from nnhal.hal.ops.control import IDENTITY, IF, WHILE
 from nnhal.hal.tensor import OPERAND_DTYPES, Quantization, TensorInfo, dtype_named, fits
-from nnhal.hal.validation import resolve
 
 Body: TypeAlias = Callable[..., Value | Sequence[Value]]
 _NARROWER = {"float64": np.float32, "int64": np.int32}

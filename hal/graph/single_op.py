@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from nnhal.hal.arguments import infer_shapes, make_node
 from nnhal.hal.errors import concerning
-from nnhal.hal.export import to_model
-from nnhal.hal.graph import Graph, Value
+from nnhal.hal.graph.arguments import infer_shapes, make_node
+from nnhal.hal.graph.export import to_model
+from nnhal.hal.graph.ir import Graph, Value
 from nnhal.hal.model import Model
 from nnhal.hal.ops import find_operator
 from nnhal.hal.tensor import Array, Quantization

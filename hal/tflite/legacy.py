@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from nnhal.hal.errors import require
-from nnhal.hal.graph import Value
-from nnhal.hal.importers.tflite.calls import Call, call, constant, like, with_ones
-from nnhal.hal.importers.tflite.flatbuffer import Table
+from nnhal.hal.graph.ir import Value
+from nnhal.hal.tflite.calls import Call, call, constant, like, with_ones
+from nnhal.hal.tflite.flatbuffer import Table
 
 _RESHAPE_OPTIONS = 17
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from nnhal.hal.importers.tflite import import_tflite
+from nnhal.hal.tflite.importer import import_tflite
 from tests.programs import fails
 from tests.tflite_files import Litert, TfliteFile, assert_same
 

@@ -1,0 +1,1 @@
+"""A model as a graph: its validation, its export, and the builder."""

@@ -1,0 +1,1 @@
+"""The .onnx format: its reader and importer."""

@@ -1,0 +1,1 @@
+"""The .tflite format: its schema, reader, writer and importer."""
