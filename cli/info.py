@@ -46,6 +46,7 @@ def _of_model(model: PreparedModel[Blocking]) -> dict[str, list[str]]:
         "stateful": [
             "yes: a stateful burst carries its state between executions" if model.stateful else "no"
         ],
+        "batching": [f"no: {model.batching_obstacle}" if model.batching_obstacle else "yes, with max_batch"],
         "engines": [_partition(each) for each in model.partitions],
     }
 

@@ -38,6 +38,7 @@ class PreparedModel(Resource[F]):
         self.signatures = [from_proto(ModelSignature, signature) for signature in reply.signatures]
         self.partitions = [from_proto(Partition, partition) for partition in reply.partitions]
         self.stateful = reply.stateful
+        self.batching_obstacle = reply.batching_obstacle  # why `max_batch` has no effect; empty if it has
         self.from_cache = from_cache  # True if preparing it uploaded nothing
         self._interface = Interface(self.inputs, self.outputs, self.signatures)
         self._frame_mapper: FrameMapper | None = None

@@ -8,20 +8,22 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PrepareModelReply(_message.Message):
-    __slots__ = ("prepared_model", "inputs", "outputs", "signatures", "partitions", "stateful")
+    __slots__ = ("prepared_model", "inputs", "outputs", "signatures", "partitions", "stateful", "batching_obstacle")
     PREPARED_MODEL_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     SIGNATURES_FIELD_NUMBER: _ClassVar[int]
     PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     STATEFUL_FIELD_NUMBER: _ClassVar[int]
+    BATCHING_OBSTACLE_FIELD_NUMBER: _ClassVar[int]
     prepared_model: str
     inputs: _containers.RepeatedCompositeFieldContainer[_model_pb2.TensorSpec]
     outputs: _containers.RepeatedCompositeFieldContainer[_model_pb2.TensorSpec]
     signatures: _containers.RepeatedCompositeFieldContainer[_model_pb2.ModelSignature]
     partitions: _containers.RepeatedCompositeFieldContainer[Partition]
     stateful: bool
-    def __init__(self, prepared_model: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_model_pb2.TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_model_pb2.TensorSpec, _Mapping]]] = ..., signatures: _Optional[_Iterable[_Union[_model_pb2.ModelSignature, _Mapping]]] = ..., partitions: _Optional[_Iterable[_Union[Partition, _Mapping]]] = ..., stateful: _Optional[bool] = ...) -> None: ...
+    batching_obstacle: str
+    def __init__(self, prepared_model: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_model_pb2.TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_model_pb2.TensorSpec, _Mapping]]] = ..., signatures: _Optional[_Iterable[_Union[_model_pb2.ModelSignature, _Mapping]]] = ..., partitions: _Optional[_Iterable[_Union[Partition, _Mapping]]] = ..., stateful: _Optional[bool] = ..., batching_obstacle: _Optional[str] = ...) -> None: ...
 
 class Partition(_message.Message):
     __slots__ = ("engine", "operators", "operations", "subgraph", "note")

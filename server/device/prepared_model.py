@@ -27,7 +27,6 @@ from nnhal.server.device.registry import HalObject
 from nnhal.server.device.request import BoundRequest
 from nnhal.server.device.scheduler import Scheduler, cancelled
 from nnhal.server.device.series import Series
-from nnhal.server.device.stacking import check_stackable
 
 _serials = itertools.count()
 
@@ -40,9 +39,8 @@ class PreparedModel(HalObject):
         self.caller = caller
         self.priority = Priority(config.priority)
         self.preference = ExecutionPreference(config.preference)
-        self.max_batch = config.max_batch if config.max_batch > 1 else 0
-        if self.max_batch:
-            check_stackable(loaded.program)
+        stacks = config.max_batch > 1 and not loaded.program.batching_obstacle
+        self.max_batch = config.max_batch if stacks else 0
         self.serial = next(_serials)
         self.scheduler = scheduler
         # Where this model's jobs go.

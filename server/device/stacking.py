@@ -7,18 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnhal.hal import HalError
-from nnhal.hal.errors import require
 from nnhal.server.device.job import Job
-from nnhal.server.kernels.contract import Instance, Program
-
-
-def check_stackable(program: Program) -> None:
-    require(not program.stateful, "max_batch cannot be used with a stateful model")
-    for info in (*program.inputs, *program.outputs):
-        require(
-            info.shape is None or info.shape[:1] == (None,),
-            f"max_batch needs an open first axis on every input and output, but {info.name!r} is {info}",
-        )
+from nnhal.server.kernels.contract import Instance
 
 
 def stacks(jobs: Sequence[Job]) -> list[list[Job]]:

@@ -14,6 +14,7 @@ from nnhal.hal.ops.control import subgraphs
 from nnhal.hal.structs import Extension, ExtensionOperandTypeInformation, Partition
 from nnhal.hal.tensor import TENSOR_EXTENSION, TensorInfo
 from nnhal.server.kernels.analysis import check_values, constant_bytes, peak_bytes, too_large
+from nnhal.server.kernels.batching import batching_obstacle
 from nnhal.server.kernels.contract import CompileOptions, Instance, Program, Reserve
 from nnhal.server.kernels.control_flow import Callee, StatefulUnit
 from nnhal.server.kernels.placement import DEFERRED, EV, LITERT, ONNX_RUNTIME, Placement, place
@@ -31,6 +32,7 @@ class _Program:
     signatures: Sequence[ModelSignature]
     partitions: Sequence[Partition]
     stateful: bool
+    batching_obstacle: str
     steady: bool
     threaded: bool
     nbytes: int
@@ -86,6 +88,7 @@ def compile_model(model: Model, options: CompileOptions) -> Program:
         signatures=model.interface.signatures,
         partitions=sorted(partitions, key=lambda partition: partition.subgraph),
         stateful=bool(initial),
+        batching_obstacle=batching_obstacle(graph),
         steady=compiled.steady,
         threaded=any(each.engine in (LITERT, ONNX_RUNTIME, EV, DEFERRED) for each in partitions),
         nbytes=nbytes + sum(array.nbytes for array in initial),

@@ -54,6 +54,7 @@ class Program(Protocol):
     signatures: Sequence[ModelSignature]
     partitions: Sequence[Partition]
     stateful: bool
+    batching_obstacle: str  # why requests may not be stacked along the first axis; empty if they may
     steady: bool  # no loops, no ONNX: with the same input shapes, every execution takes about as long
     threaded: bool  # whether an instance gains from more than one thread
     nbytes: int  # its own size; instances reserve theirs

@@ -257,7 +257,8 @@ def test_stacked_executions_match_solo_ones(device):
             assert isinstance(result, HalError)
         else:
             np.testing.assert_array_equal(result[0], table[ids])
-    assert status_of(device.prepare, adder(), max_batch=8) == "INVALID_ARGUMENT"
+    assert not model.batching_obstacle
+    assert "first axis" in device.prepare(adder(), max_batch=8).batching_obstacle
 
 
 def test_run_op(device):
