@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import re
 import signal
 import time
@@ -13,6 +14,7 @@ from typing import Any
 import click
 from tqdm import tqdm
 
+from nnhal.cli.inputs import load_inputs
 from nnhal.cli.main import printable
 from nnhal.cli.options import ServerOptions, server_options
 from nnhal.client import embedded
@@ -152,6 +154,8 @@ def _workload(model: str, flags: dict[str, Any], *, private: bool) -> Workload:
         source = "model" if flags["protocol"].startswith("kserve") else path
     given = {field.name: flags[field.name] for field in dataclasses.fields(Workload) if field.name in flags}
     given["shapes"] = dict(given["shapes"])
+    if flags["input_files"]:
+        given["read_inputs"] = functools.partial(load_inputs, flags["input_files"])
     return Workload(source, **given)
 
 
@@ -185,7 +189,7 @@ def _settings(server: ServerOptions, workload: Workload, load: Load, flags: dict
         else None,
         "on_off": load.on_off and "{:g} s on, {:g} s off".format(*load.on_off),
         "duration": f"{load.duration:g} s after {load.warmup:g} s of warm-up",
-        "inputs": printable(", ".join(path.name for path in workload.input_files)) or "random",
+        "inputs": printable(", ".join(path.name for path in flags["input_files"])) or "random",
         "timeout": workload.timeout and f"{workload.timeout * 1e3:g} ms",
         "priority": workload.priority.name.lower(),
         "max_batch": workload.max_batch or None,

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import click
 import numpy as np
 
+from nnhal.cli.digits import load_digits
 from nnhal.cli.options import ServerOptions, server_options
-from nnhal.client.digits import load_digits
 
 _PASSES = 20
 

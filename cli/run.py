@@ -7,11 +7,11 @@ from pathlib import Path
 import click
 import numpy as np
 
+from nnhal.cli.inputs import PixelRange, load_inputs
+from nnhal.cli.labels import read_labels, top_classes
 from nnhal.cli.main import printable
 from nnhal.cli.models import prepare
 from nnhal.cli.options import ServerOptions, server_options
-from nnhal.client.inputs import PixelRange, load_inputs
-from nnhal.client.labels import read_labels, top_classes
 from nnhal.hal import TensorInfo
 from nnhal.hal.tensor import Array
 
@@ -50,9 +50,7 @@ def run(
     names = read_labels(labels) if labels else None
     with server.open() as device:
         prepared = prepare(device, model, signature)
-        arrays, notes = load_inputs(inputs, prepared.inputs, pixel_range)
-        for note in notes:
-            click.echo(printable(note), err=True)
+        arrays = load_inputs(inputs, prepared.inputs, pixel_range, _tell)
         results = list(zip(prepared.outputs, prepared.run(*arrays, timeout=timeout), strict=True))
     if output:
         _save(output, results)
@@ -63,6 +61,10 @@ def run(
             click.echo(printable(f"{info.name}: {array.dtype}{list(array.shape)}"))
             if not output:
                 click.echo(np.array2string(array, threshold=64, max_line_width=100))
+
+
+def _tell(note: str) -> None:
+    click.echo(printable(note), err=True)
 
 
 def _print_classes(results: list[tuple[TensorInfo, Array]], names: list[str], top: int) -> None:

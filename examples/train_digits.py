@@ -1,4 +1,4 @@
-"""Trains the network of `nnhal demo`, and writes it with its held-out images to client/digits.npz.
+"""Trains the network of `nnhal demo`, and writes it with its held-out images to cli/digits.npz.
 
     pip install scikit-learn && python examples/train_digits.py
 
@@ -22,7 +22,7 @@ network.fit(train_images / 16, train_digits)
 print(f"held-out accuracy: {network.score(test_images / 16, test_digits):.1%}")
 
 np.savez_compressed(
-    Path(__file__).parent.parent / "client" / "digits.npz",
+    Path(__file__).parent.parent / "cli" / "digits.npz",
     hidden_weights=network.coefs_[0].T.astype(np.float32),
     hidden_bias=network.intercepts_[0].astype(np.float32),
     output_weights=network.coefs_[1].T.astype(np.float32),

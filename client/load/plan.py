@@ -1,10 +1,10 @@
 """What to send, and how much of it. Times are in seconds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnhal.hal import Priority
+from nnhal.hal import Priority, TensorInfo
 from nnhal.hal.errors import require
 from nnhal.hal.ev.frontend import Preprocess
 from nnhal.hal.tensor import Array
@@ -20,8 +20,8 @@ _MOST_CONNECTIONS = 4096
 class Workload:
     model: Path | str  # a string names one of the server's models
     protocol: str = "burst"
-    inputs: Sequence[Array] = ()  # without these or `input_files`, inputs are random
-    input_files: Sequence[Path] = ()
+    inputs: Sequence[Array] = ()  # without these or `read_inputs`, inputs are random
+    read_inputs: Callable[[Sequence[TensorInfo]], Sequence[Array]] | None = None  # it must pickle
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by input name; "" is all open ones
     timeout: float | None = None
     priority: Priority = Priority.MEDIUM
@@ -46,7 +46,7 @@ class Workload:
             1 <= self.connections <= _MOST_CONNECTIONS, f"there may be 1 to {_MOST_CONNECTIONS} connections"
         )
         require(1 <= self.processes <= 256, "there may be 1 to 256 processes")
-        require(not (self.shapes and (self.inputs or self.input_files)), "shapes are for random inputs only")
+        require(not (self.shapes and (self.inputs or self.read_inputs)), "shapes are for random inputs only")
 
     @property
     def kserve(self) -> bool:

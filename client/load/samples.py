@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nnhal.client.inputs import load_inputs
 from nnhal.client.load.plan import Workload
 from nnhal.client.tensors import checked_array
 from nnhal.hal import TensorInfo
@@ -19,8 +18,8 @@ _LARGEST_SAMPLE = 2**31
 
 
 def samples_for(workload: Workload, infos: Sequence[TensorInfo]) -> list[list[Array]]:
-    if workload.input_files:
-        return [load_inputs(workload.input_files, infos)[0]]
+    if workload.read_inputs:
+        return [list(workload.read_inputs(infos))]
     if workload.inputs:
         require(
             len(workload.inputs) == len(infos), f"expected {len(infos)} inputs, got {len(workload.inputs)}"

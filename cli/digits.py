@@ -10,7 +10,7 @@ from nnhal.hal.tensor import Array
 
 def load_digits() -> tuple[Model, Array, Array]:
     """The model, images in the shape that it takes, and the digit that each shows."""
-    with (resources.files("nnhal.client") / "digits.npz").open("rb") as file:
+    with (resources.files("nnhal.cli") / "digits.npz").open("rb") as file:
         saved = dict(np.load(file))
     b = ModelBuilder()
     image = b.input("image", (1, 64))

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +16,12 @@ PixelRange = tuple[float, float]
 
 
 def load_inputs(
-    paths: Sequence[Path], infos: Sequence[TensorInfo], pixel_range: PixelRange | None = None
-) -> tuple[list[Array], list[str]]:
-    """The arrays in the model's order, and a sentence on what was done to each image.
+    paths: Sequence[Path],
+    infos: Sequence[TensorInfo],
+    pixel_range: PixelRange | None = None,
+    tell: Callable[[str], None] = lambda _: None,
+) -> list[Array]:
+    """The arrays in the model's order. `tell` gets a sentence on what was done to each image.
 
     Files fill the inputs in order. An .npz's arrays go to the inputs that they are named after.
     """
@@ -37,15 +40,15 @@ def load_inputs(
         anonymous = not name or name.startswith("arr_") or len(rest) == 1
         require(anonymous, f"{path}: the model has no input called {name!r}; it takes {described}")
 
-    arrays, notes = [], []
+    arrays = []
     for info in infos:
         path, _, array = named.get(info.name) or rest.pop(0)
         with concerning(path):
             if array is None:
                 array, note = _read_image(path, info, pixel_range)
-                notes.append(f"{path.name}: {note}")
+                tell(f"{path.name}: {note}")
             arrays.append(checked_array(array, info, f"input {info.name!r}"))
-    return arrays, notes
+    return arrays
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:
