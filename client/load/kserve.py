@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,6 +81,10 @@ class KServeStreamSender(KServeSender):
         self._unsent: collections.deque[tuple[bytes, str, float | None]] = collections.deque()
         self._unanswered: dict[str, Call] = {}
         self._bell: Doorbell | None = None  # while a stream is open
+        self._sequence = await self._sequence_terms()
+
+    def encode(self, arrays: Sequence[Array]) -> bytes:
+        return self._sequence + super().encode(arrays)
 
     def send(self, sample: Any, timeout: float | None) -> Call:
         if self._bell is None:
@@ -89,6 +94,19 @@ class KServeStreamSender(KServeSender):
         self._unsent.append((sample, tag, timeout))
         self._bell.ring()
         return call
+
+    async def _sequence_terms(self) -> bytes:
+        """To a model with state, each request is a whole sequence."""
+        request = pb.ModelConfigRequest(name=self._name).SerializeToString()
+        try:
+            data = await self._call("ModelConfig", request, _METADATA_SECONDS)
+        except HalError:  # a model's configuration is an extension of the protocol
+            return b""
+        terms = pb.ModelInferRequest()
+        if pb.ModelConfigResponse.FromString(data).config.HasField("sequence_batching"):
+            terms.parameters["sequence_id"].int64_param = os.getpid()
+            terms.parameters["sequence_start"].bool_param = terms.parameters["sequence_end"].bool_param = True
+        return terms.SerializeToString()
 
     async def _run(self) -> None:
         error = unavailable("the server ended the stream")

@@ -19,6 +19,7 @@ from nnhal.server.rpc.kserve_stream import InferenceStream
 from nnhal.server.rpc.routing import Servicer, Stream
 
 _EXTENSIONS = ["classification", "model_configuration", "schedule_policy", "sequence", "statistics"]
+_SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 _PLATFORM = "nnhal"
 _CONFIG = ExecutionConfig()
 _ANY_BATCH = 2**31 - 1
@@ -95,7 +96,7 @@ class KServeServicer(Servicer):
         request, request_id = received[0], received[0].id
         call, data = self.take_apart(*received, origin.caller)
         require(
-            not (call.model.loaded.program.stateful and parameter(request, "sequence_id")),
+            not (call.model.loaded.program.stateful and any(parameter(request, key) for key in _SEQUENCE)),
             "a sequence's state belongs to one stream, so send its requests through ModelStreamInfer",
         )
         job = await call.model.run(call.read(data), _CONFIG, origin.deadline_after(call.timeout_ns))

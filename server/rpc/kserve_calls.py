@@ -82,7 +82,7 @@ class Call:
         for i, count in self._outputs:
             datatype = "BYTES" if count else datatype_of(program.outputs[i])
             self._heading.outputs.add(name=names[i], datatype=datatype)
-        self._batched = is_batched([*program.inputs, *program.outputs])
+        self._infos = program.outputs
         self._shapes: list[tuple[int, ...]] | None = None  # those that the heading now gives
 
     def typed_data(self, request: pb.ModelInferRequest) -> list[Bytes]:
@@ -104,7 +104,7 @@ class Call:
             array = job.outputs[i]
             shape = array.shape
             if classes:
-                shape, text = _classify(array, classes, self._batched)
+                shape, text = _classify(array, classes, self._infos[i])
                 array = np.frombuffer(text, np.uint8)
             shapes.append(shape)
             arrays.append(array)
@@ -154,8 +154,9 @@ def _from_contents(tensor: pb.ModelInferRequest.InferInputTensor, info: TensorIn
     return array.tobytes()
 
 
-def _classify(scores: Array, classes: int, batched: bool) -> tuple[tuple[int, ...], bytes]:
+def _classify(scores: Array, classes: int, info: TensorInfo) -> tuple[tuple[int, ...], bytes]:
     """Triton's classification extension: length-prefixed "score:index" strings, best first."""
+    batched = scores.ndim > 1 and (not info.shape or info.shape[0] is None)
     batch = scores.shape[:1] if batched else ()
     rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
     classes = min(classes, rows.shape[1])
@@ -164,7 +165,8 @@ def _classify(scores: Array, classes: int, batched: bool) -> tuple[tuple[int, ..
         f"classification ranks up to {_MOST_SCORES:,} scores into {_MOST_CLASSES:,} classes in all, "
         f"got {rows.size:,} and {len(rows) * classes:,}",
     )
-    best = np.argsort(-rows.astype(np.float64), kind="stable")[:, :classes]
-    form = b"%d:%d" if scores.dtype.kind in "biu" else b"%f:%d"
+    whole = scores.dtype.kind in "biu"
+    best = np.argsort(~rows if whole else -rows.astype(np.float64), kind="stable")[:, :classes]
+    form = b"%d:%d" if whole else b"%f:%d"
     entries = [form % (rows[row, i], i) for (row, _), i in np.ndenumerate(best)]
     return (*batch, classes), b"".join(len(entry).to_bytes(4, "little") + entry for entry in entries)

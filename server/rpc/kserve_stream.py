@@ -87,6 +87,9 @@ class InferenceStream:
             if "sequence_id" in request.parameters:
                 sequence = self._sequence_of(request)
             call, data = self._servicer.take_apart(request, raw, origin.caller)
+            if not sequence and call.model.loaded.program.stateful:
+                # tritonclient leaves out sequence_start when the id is 0, so the flags cannot be relied on.
+                raise invalid("the model has state, so on a stream it needs a sequence_id other than 0 or ''")
             deadline = origin.deadline_after(call.timeout_ns)
             job = Job(call.model, call.form, call.read(data), time.monotonic(), deadline, self._done)
         except HalError as error:

@@ -13,12 +13,14 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio as triton_aio
+from click.testing import CliRunner
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from nnhal.cli.main import main
 from nnhal.client import connect
 from nnhal.hal import HalError, ModelBuilder, Priority
 from nnhal.protos.kserve import inference_pb2 as pb
@@ -45,6 +47,14 @@ def echo(dtypes):
     return b.build(**{f"{name}_copy": value for name, value in copies.items()})
 
 
+def ranking():
+    """Scores by row, beside tensors that have no rows."""
+    b = ModelBuilder()
+    x, flat, fixed = b.input("x", (None, 3)), b.input("flat", (None,), "int64"), b.input("fixed", (3, 1))
+    copy = b.op("tensor.identity", flat, dtype="int64")
+    return b.build(rows=b.add(x, x), vector=copy, column=b.add(fixed, fixed))
+
+
 def running_total():
     b = ModelBuilder()
     before = b.state(np.zeros(1, np.float32))
@@ -65,6 +75,7 @@ def server(tmp_path_factory):
     for path, model in {
         "arithmetic/2/model.nnhal": count_up(),
         "arithmetic/10/model.nnhal": arithmetic(),
+        "ranking.nnhal": ranking(),
         "echo.nnhal": echo(DATATYPES),
         "typed.nnhal": echo(TYPED),
         "count/anything.nnhal": count_up(),
@@ -145,7 +156,7 @@ def test_health_and_the_repository(client):
     assert client.get_server_metadata().name == "nnhal"
     index = {model.name: (model.version, model.state) for model in client.get_model_repository_index().models}
     assert index == {"arithmetic": ("10", "READY")} | dict.fromkeys(
-        ["echo", "typed", "count", "total"], ("1", "READY")
+        ["echo", "typed", "count", "total", "ranking"], ("1", "READY")
     )
     assert client.is_model_ready("arithmetic")
     assert client.is_model_ready("arithmetic", "10")
@@ -178,7 +189,7 @@ def test_metadata_and_config(client):
 
 def test_the_native_client_opens_the_same_models(server):
     with connect(server.target) as device:
-        assert sorted(device.list_models()) == ["arithmetic", "count", "echo", "total", "typed"]
+        assert sorted(device.list_models()) == ["arithmetic", "count", "echo", "ranking", "total", "typed"]
         np.testing.assert_array_equal(device.open("arithmetic").run(A, B), [A + B, A - B])
         with pytest.raises(HalError, match="no model is called 'absent'"):
             device.open("absent")
@@ -210,6 +221,15 @@ def test_classification(client):
         [b"5.000000:1", b"3.000000:2"],
         [b"-1.000000:0", b"-3.000000:2"],
     ]
+
+
+def test_each_output_is_ranked_by_its_own_shape(client):
+    wanted = [triton.InferRequestedOutput(name, class_count=1) for name in ("rows", "vector", "column")]
+    inputs = tensors(x=np.vstack([A, B]), flat=np.int64([2**60, 2**60 + 1, -(2**63)]), fixed=A.T)
+    result = client.infer("ranking", inputs, outputs=wanted)
+    assert result.as_numpy("rows").tolist() == [[b"10.000000:1"], [b"60.000000:2"]]
+    assert result.as_numpy("vector").tolist() == [b"%d:1" % (2**60 + 1)]
+    assert result.as_numpy("column").tolist() == [b"10.000000:1"]
 
 
 def test_every_datatype_travels_raw(client):
@@ -351,12 +371,28 @@ async def test_the_asyncio_client(server):
         np.testing.assert_array_equal([x.as_numpy("sum") for x in results], [A * i + B for i in range(20)])
 
 
-def test_without_a_sequence_every_request_starts_from_the_initial_state(server, client):
+def test_every_single_call_starts_from_the_initial_state(client):
     assert [client.infer("total", tensors(x=ONE)).as_numpy("total") for _ in range(3)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("identifier", [{}, {"sequence_id": 0}, {"sequence_id": ""}])
+def test_tritonclient_cannot_start_a_sequence_without_an_id(server, identifier):
     with streaming(server) as (send, receive):
-        for _ in range(3):
-            send("total", tensors(x=ONE))
-            assert receive().as_numpy("total") == 1
+        send("total", tensors(x=ONE), sequence_start=True, **identifier)
+        assert "needs a sequence_id" in str(receive())
+
+
+@pytest.mark.parametrize("flag", ["sequence_start", "sequence_end"])
+@pytest.mark.parametrize("identifier", [None, {}, {"int64_param": 0}, {"string_param": ""}])
+def test_a_sequences_flag_without_an_id_is_refused(stub, flag, identifier):
+    request = typed("total", x=ONE)
+    request.parameters[flag].bool_param = True
+    if identifier is not None:
+        request.parameters["sequence_id"].CopyFrom(pb.InferParameter(**identifier))
+    [reply] = stub.ModelStreamInfer(iter([request]))
+    assert "needs a sequence_id" in reply.error_message
+    with pytest.raises(grpc.RpcError, match="through ModelStreamInfer"):
+        stub.ModelInfer(request)
 
 
 def test_a_sequence_keeps_its_state_to_itself(server):
@@ -382,3 +418,9 @@ def test_a_sequence_ends_at_its_first_failure(server):
         assert "got shape [1, 3]" in str(receive())
         assert "state was lost" in str(receive())
         assert receive().as_numpy("total") == 1
+
+
+def test_the_load_tester_streams_to_a_model_with_state(server):
+    flags = ["--target", server.target, "--protocol", "kserve-stream", "-n", "20", "--max-errors", "0"]
+    result = CliRunner().invoke(main, ["bench", "total", *flags])
+    assert result.exit_code == 0, result.output
