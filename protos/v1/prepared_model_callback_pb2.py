@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from nnhal.protos.v1 import model_pb2 as nnhal_dot_protos_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-nnhal/protos/v1/prepared_model_callback.proto\x12\x08nnhal.v1\x1a\x1bnnhal/protos/v1/model.proto\"\xfc\x01\n\x11PrepareModelReply\x12\x16\n\x0eprepared_model\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.nnhal.v1.TensorSpec\x12%\n\x07outputs\x18\x03 \x03(\x0b\x32\x14.nnhal.v1.TensorSpec\x12,\n\nsignatures\x18\x04 \x03(\x0b\x32\x18.nnhal.v1.ModelSignature\x12\'\n\npartitions\x18\x05 \x03(\x0b\x32\x13.nnhal.v1.Partition\x12\x10\n\x08stateful\x18\x06 \x01(\x08\x12\x19\n\x11\x62\x61tching_obstacle\x18\x07 \x01(\t\"b\n\tPartition\x12\x0e\n\x06\x65ngine\x18\x01 \x01(\t\x12\x11\n\toperators\x18\x02 \x03(\t\x12\x12\n\noperations\x18\x03 \x03(\x05\x12\x10\n\x08subgraph\x18\x04 \x01(\x05\x12\x0c\n\x04note\x18\x05 \x01(\tB%\n\x08nnhal.v1P\x01Z\x17nnhal/protos/v1;nnhalv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-nnhal/protos/v1/prepared_model_callback.proto\x12\x08nnhal.v1\x1a\x1bnnhal/protos/v1/model.proto\"\x8c\x02\n\x11PrepareModelReply\x12\x16\n\x0eprepared_model\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.nnhal.v1.TensorSpec\x12%\n\x07outputs\x18\x03 \x03(\x0b\x32\x14.nnhal.v1.TensorSpec\x12,\n\nsignatures\x18\x04 \x03(\x0b\x32\x18.nnhal.v1.ModelSignature\x12\'\n\npartitions\x18\x05 \x03(\x0b\x32\x13.nnhal.v1.Partition\x12\x10\n\x08stateful\x18\x06 \x01(\x08\x12\x19\n\x11\x62\x61tching_obstacle\x18\x07 \x01(\t\x12\x0e\n\x06\x64igest\x18\x08 \x01(\x0c\"b\n\tPartition\x12\x0e\n\x06\x65ngine\x18\x01 \x01(\t\x12\x11\n\toperators\x18\x02 \x03(\t\x12\x12\n\noperations\x18\x03 \x03(\x05\x12\x10\n\x08subgraph\x18\x04 \x01(\x05\x12\x0c\n\x04note\x18\x05 \x01(\tB%\n\x08nnhal.v1P\x01Z\x17nnhal/protos/v1;nnhalv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,7 +34,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\010nnhal.v1P\001Z\027nnhal/protos/v1;nnhalv1'
   _globals['_PREPAREMODELREPLY']._serialized_start=89
-  _globals['_PREPAREMODELREPLY']._serialized_end=341
-  _globals['_PARTITION']._serialized_start=343
-  _globals['_PARTITION']._serialized_end=441
+  _globals['_PREPAREMODELREPLY']._serialized_end=357
+  _globals['_PARTITION']._serialized_start=359
+  _globals['_PARTITION']._serialized_end=457
 # @@protoc_insertion_point(module_scope)

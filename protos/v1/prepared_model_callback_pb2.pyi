@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PrepareModelReply(_message.Message):
-    __slots__ = ("prepared_model", "inputs", "outputs", "signatures", "partitions", "stateful", "batching_obstacle")
+    __slots__ = ("prepared_model", "inputs", "outputs", "signatures", "partitions", "stateful", "batching_obstacle", "digest")
     PREPARED_MODEL_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class PrepareModelReply(_message.Message):
     PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     STATEFUL_FIELD_NUMBER: _ClassVar[int]
     BATCHING_OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     prepared_model: str
     inputs: _containers.RepeatedCompositeFieldContainer[_model_pb2.TensorSpec]
     outputs: _containers.RepeatedCompositeFieldContainer[_model_pb2.TensorSpec]
@@ -23,7 +24,8 @@ class PrepareModelReply(_message.Message):
     partitions: _containers.RepeatedCompositeFieldContainer[Partition]
     stateful: bool
     batching_obstacle: str
-    def __init__(self, prepared_model: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_model_pb2.TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_model_pb2.TensorSpec, _Mapping]]] = ..., signatures: _Optional[_Iterable[_Union[_model_pb2.ModelSignature, _Mapping]]] = ..., partitions: _Optional[_Iterable[_Union[Partition, _Mapping]]] = ..., stateful: _Optional[bool] = ..., batching_obstacle: _Optional[str] = ...) -> None: ...
+    digest: bytes
+    def __init__(self, prepared_model: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_model_pb2.TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[_model_pb2.TensorSpec, _Mapping]]] = ..., signatures: _Optional[_Iterable[_Union[_model_pb2.ModelSignature, _Mapping]]] = ..., partitions: _Optional[_Iterable[_Union[Partition, _Mapping]]] = ..., stateful: _Optional[bool] = ..., batching_obstacle: _Optional[str] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Partition(_message.Message):
     __slots__ = ("engine", "operators", "operations", "subgraph", "note")

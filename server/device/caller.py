@@ -1,6 +1,7 @@
 """Who is asking, and by when."""
 
 import math
+import secrets
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -22,7 +23,8 @@ class Caller:
         self.objects = 0
         self.executions = 0  # admitted and not yet answered
         self.buffers: dict[int, Buffer] = {}
-        self.last_buffer_token = 0
+        # A random start keeps the token of another server's buffer from naming one here.
+        self.last_buffer_token = secrets.randbelow(2**31 - 1)
 
 
 @dataclass(slots=True)

@@ -17,9 +17,12 @@ _MOST_FORMS = 256
 
 
 class LoadedModel:
-    def __init__(self, program: Program, account: Account, statistics: ModelStatistics) -> None:
+    def __init__(
+        self, program: Program, digest: bytes, account: Account, statistics: ModelStatistics
+    ) -> None:
         """Slow, so not for the event loop."""
         self.program = program
+        self.digest = digest
         self.statistics = statistics
         self._account = account
         self._lease = account.reserve(program.nbytes)

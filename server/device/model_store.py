@@ -131,7 +131,7 @@ class ModelStore:
         program = await self._helpers.perform(task, image)
         self._statistics.compiles += 1
         statistics = statistics or self._statistics.of_model(key.digest)
-        return await asyncio.to_thread(LoadedModel, program, key.caller.account, statistics)
+        return await asyncio.to_thread(LoadedModel, program, key.digest, key.caller.account, statistics)
 
     def _remember(self, token: bytes, key: _Key, loaded: LoadedModel) -> None:
         self._tokens[key.caller, token] = key.digest

@@ -78,7 +78,8 @@ class Registry:
             return entry.target
         if (match := _HANDLE.match(handle)) and match["boot"] != self._boot:
             raise HalError(
-                ErrorStatus.DEVICE_UNAVAILABLE, "the handle is from another run of the server: prepare again"
+                ErrorStatus.DEVICE_UNAVAILABLE,
+                "the handle is from another server, or an earlier run of this one",
             )
         name = "object" if kind is HalObject else kind.__name__
         raise NotFoundError(

@@ -127,6 +127,7 @@ class DeviceServicer(Servicer):
             signatures=map(to_proto, program.signatures),
             partitions=map(to_proto, program.partitions),
             stateful=program.stateful,
+            digest=model.loaded.digest,
             batching_obstacle=program.batching_obstacle,
             prepared_model=self.registry.add(model, origin),
         )
