@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nnhal.client.tensors import checked_array
+from nnhal.client._encoding.tensors import checked_array
 from nnhal.hal import TensorInfo
 from nnhal.hal.errors import concerning, invalid, require
 from nnhal.hal.tensor import Array

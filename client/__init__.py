@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nnhal.client.blocking import BlockingRuntime, finish
+from nnhal.client._runtime.base import Blocking
+from nnhal.client._runtime.blocking import BlockingRuntime, finish
 from nnhal.client.burst import Burst
 from nnhal.client.device import CONNECT_TIMEOUT, Device
 from nnhal.client.endpoint import Endpoint, Tls
@@ -10,7 +11,6 @@ from nnhal.client.execution import Execution
 from nnhal.client.fence import Fence
 from nnhal.client.model import PreparedModel
 from nnhal.client.pending import Pending
-from nnhal.client.runtime import Blocking
 from nnhal.client.storage import Buffer, ServerMemory
 from nnhal.hal.ev import Preprocess
 

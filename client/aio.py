@@ -3,10 +3,10 @@
 from typing import Any
 
 from nnhal.client import Buffer, Burst, Device, Execution, Fence, Pending, PreparedModel, ServerMemory
-from nnhal.client.asyncio_runtime import AsyncioRuntime
+from nnhal.client._runtime.aio import AsyncioRuntime
+from nnhal.client._runtime.base import Asyncio, Awaited
 from nnhal.client.device import CONNECT_TIMEOUT
 from nnhal.client.endpoint import Endpoint, Tls
-from nnhal.client.runtime import Asyncio, Awaited
 from nnhal.hal.ev import Preprocess
 
 __all__ = [

@@ -5,13 +5,13 @@ import weakref
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from nnhal.client.arguments import Captured, Interface, capture_hal, execution_config
-from nnhal.client.burst_pump import BurstPump
-from nnhal.client.model_handle import ModelHandle
+from nnhal.client._arguments import EncodedRequest, Interface, capture_hal, execution_config
+from nnhal.client._burst.dispatcher import Dispatcher
+from nnhal.client._runtime.base import F, Resource, hal_method, operation
+from nnhal.client._runtime.promise import deadline_in, deadline_in_ns, unavailable
+from nnhal.client._session.model_handle import ModelHandle
 from nnhal.client.pending import Pending
 from nnhal.client.pipeline import IN_FLIGHT, Pipeline
-from nnhal.client.promise import deadline_in, deadline_in_ns, unavailable
-from nnhal.client.runtime import F, Resource, hal_method, operation
 from nnhal.hal import ExecutionConfig, ExecutionResult, HalError, Memory, Request
 from nnhal.hal.tensor import Array
 from nnhal.protos.v1 import burst_pb2 as pb
@@ -25,7 +25,9 @@ class Burst(Resource[F]):
     ) -> None:
         self._runtime = model.runtime
         self._interface = interface
-        self._pump = BurstPump(model, interface.outputs, stateful=stateful, measure_timing=measure_timing)
+        self._dispatcher = Dispatcher(
+            model, interface.outputs, stateful=stateful, measure_timing=measure_timing
+        )
         self._stored_on: dict[int, object] = {}  # the stream that holds each memory identifier
 
     @operation
@@ -54,7 +56,9 @@ class Burst(Resource[F]):
 
         An item's `timeout` counts from its submission, which is up to `in_flight` items ahead of the reader.
         """
-        return Pipeline(self._pump, self._submitter(timeout, loop_timeout), items, in_flight, return_errors)
+        return Pipeline(
+            self._dispatcher, self._submitter(timeout, loop_timeout), items, in_flight, return_errors
+        )
 
     @operation
     async def close(self) -> None:
@@ -88,25 +92,25 @@ class Burst(Resource[F]):
 
     @hal_method
     async def release_memory_resource(self, memory_identifier_token: int) -> None:
-        call: Pending[F] = Pending(self._pump, Captured(b""))
+        call: Pending[F] = Pending(self._dispatcher, EncodedRequest(b""))
         call.raw, call.release = True, memory_identifier_token
         self._stored_on.pop(memory_identifier_token, None)
-        self._pump.submit(call)
+        self._dispatcher.submit(call)
         await call._result()
 
     async def __aexit__(self, *failure: object) -> None:
         if failure[0]:
-            for call in self._pump.close():
+            for call in self._dispatcher.close():
                 call.cancel()
         await self._close()
 
     async def _open(self) -> Self:
-        await self._pump.open()
-        weakref.finalize(self, self._runtime.soon, self._pump.close).atexit = False
+        await self._dispatcher.open()
+        weakref.finalize(self, self._runtime.soon, self._dispatcher.close).atexit = False
         return self
 
     async def _close(self) -> None:
-        for call in self._pump.close():
+        for call in self._dispatcher.close():
             await call._wait()
 
     def _submitter(
@@ -122,44 +126,44 @@ class Burst(Resource[F]):
         timeout: float | None,
         loop_timeout: float | None,
     ) -> Pending[F]:
-        pump, interface = self._pump, self._interface
+        dispatcher, interface = self._dispatcher, self._interface
         try:
             deadline = math.inf if timeout is None else deadline_in(timeout)
             if loop_timeout is None:
-                captured = interface.capture(inputs, named)
+                encoded = interface.capture(inputs, named)
             else:
-                config = execution_config(loop_timeout, pump.measure_timing)
-                captured = interface.capture_request(interface.arrange(inputs, named), None, config)
+                config = execution_config(loop_timeout, dispatcher.measure_timing)
+                encoded = interface.capture_request(interface.arrange(inputs, named), None, config)
         except HalError as error:
-            pump.fail(None, error)
+            dispatcher.fail(None, error)
             raise
-        call: Pending[F] = Pending(pump, captured, deadline)
-        pump.submit(call)
+        call: Pending[F] = Pending(dispatcher, encoded, deadline)
+        dispatcher.submit(call)
         return call
 
     def _execute(
         self, request: Request, identifiers: Sequence[int] | None, config: ExecutionConfig, deadline_ns: int
     ) -> Coroutine[Any, Any, ExecutionResult]:
-        captured = capture_hal(request, config)
+        encoded = capture_hal(request, config)
         if identifiers is not None:
             fields = pb.BurstExecuteWithConfigRequest(
                 memory_identifier_tokens=identifiers
             ).SerializeToString()
             reuses = self._track_memories(request, identifiers)
-            captured = Captured(captured.fields + fields, portable=captured.portable and not reuses)
-        call: Pending[F] = Pending(self._pump, captured, deadline_in_ns(deadline_ns))
+            encoded = EncodedRequest(encoded.fields + fields, resendable=encoded.resendable and not reuses)
+        call: Pending[F] = Pending(self._dispatcher, encoded, deadline_in_ns(deadline_ns))
         call.raw = True
-        self._pump.submit(call)
+        self._dispatcher.submit(call)
         return call._result()
 
     def _track_memories(self, request: Request, identifiers: Sequence[int]) -> bool:
         """Says whether the request counts on memory that was stored earlier."""
-        stream, reuses = self._pump.stream, False
+        stream, reuses = self._dispatcher.stream, False
         for identifier, entry in zip(identifiers, request.pools, strict=False):
             if identifier >= 0 and entry.pool and len(entry.pool.data):
                 self._stored_on[identifier] = stream
                 if stream:
-                    stream.link.pins.add(stream)
+                    stream.session.pins.add(stream)
             elif identifier >= 0 and entry.pool == Memory():
                 reuses = True
                 if self._stored_on.get(identifier) not in (stream, None):

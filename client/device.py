@@ -10,18 +10,18 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from google.protobuf.message import Message
 
-from nnhal.client import preparation
-from nnhal.client.child_server import ChildServer
-from nnhal.client.connection import Connection
+from nnhal.client._runtime.base import F, Resource, Runtime, hal_method, operation
+from nnhal.client._runtime.promise import deadline_in, deadline_in_ns
+from nnhal.client._session import preparation
+from nnhal.client._session.child_server import ChildServer
+from nnhal.client._session.connection import Connection
+from nnhal.client._session.model_handle import ModelHandle
+from nnhal.client._session.preparation import Progress, Recipe
+from nnhal.client._session.remote import Handle
+from nnhal.client._session.session import Session
 from nnhal.client.endpoint import Endpoint
 from nnhal.client.fence import Fence
-from nnhal.client.link import Link
 from nnhal.client.model import PreparedModel
-from nnhal.client.model_handle import ModelHandle
-from nnhal.client.preparation import Progress, Recipe
-from nnhal.client.promise import deadline_in, deadline_in_ns
-from nnhal.client.remote import Holding
-from nnhal.client.runtime import F, Resource, Runtime, hal_method, operation
 from nnhal.client.storage import Buffer, ServerMemory
 from nnhal.hal import (
     BufferDesc,
@@ -194,10 +194,12 @@ class Device(Resource[F]):
             deadline_ns=None if timeout is None else int(min(timeout, 1e9) * 1e9)
         )
 
-        async def create(link: Link) -> Fence[F]:
+        async def create(session: Session) -> Fence[F]:
             return Fence(
-                link,
-                (await link.call("IFence/create", request, fence_pb2.CreateFenceReply, creates=True)).fence,
+                session,
+                (
+                    await session.call("IFence/create", request, fence_pb2.CreateFenceReply, creates=True)
+                ).fence,
             )
 
         return await self._connection.persistently(create, math.inf)
@@ -283,33 +285,33 @@ class Device(Resource[F]):
 
     async def _ask(self, method: str, reply: type[M]) -> M:
         return await self._connection.persistently(
-            lambda link: link.call(f"IDevice/{method}", b"", reply), math.inf
+            lambda session: session.call(f"IDevice/{method}", b"", reply), math.inf
         )
 
     async def _support(self, model: Model) -> pb.SupportedOperations:
         pieces = encode_model(model)
 
-        async def ask(link: Link) -> pb.SupportedOperations:
+        async def ask(session: Session) -> pb.SupportedOperations:
             method, request = "IDevice/getSupportedOperations", pb.GetSupportedOperationsRequest()
             return await preparation.call_with_model(
-                link, method, request, pieces, pb.SupportedOperations, math.inf
+                session, method, request, pieces, pb.SupportedOperations, math.inf
             )
 
         return await self._connection.persistently(ask, math.inf)
 
     async def _prepare(self, recipe: Recipe, deadline: float) -> PreparedModel[F]:
-        async def prepare(link: Link) -> PreparedModel[F]:
-            reply, from_cache = await recipe(link, deadline)
-            handle = ModelHandle(self._connection, recipe, Holding(link, reply.prepared_model))
+        async def prepare(session: Session) -> PreparedModel[F]:
+            reply, from_cache = await recipe(session, deadline)
+            handle = ModelHandle(self._connection, recipe, Handle(session, reply.prepared_model))
             return PreparedModel(handle, reply, from_cache=from_cache)
 
         return await self._connection.persistently(prepare, deadline)
 
     async def _create_memory(self, info: TensorInfo) -> ServerMemory[F]:
-        async def create(link: Link) -> ServerMemory[F]:
+        async def create(session: Session) -> ServerMemory[F]:
             request = memory_pb2.CreateMemoryRequest(size=info.nbytes)
-            reply = await link.call("IMemory/create", request, memory_pb2.CreateMemoryReply, creates=True)
-            return ServerMemory(link, reply.memory, info)
+            reply = await session.call("IMemory/create", request, memory_pb2.CreateMemoryReply, creates=True)
+            return ServerMemory(session, reply.memory, info)
 
         return await self._connection.persistently(create, math.inf)
 
@@ -326,7 +328,7 @@ class Device(Resource[F]):
         ):
             raise invalid("a buffer's models must have been prepared on this device")
 
-        async def allocate(link: Link) -> Buffer[F]:
+        async def allocate(session: Session) -> Buffer[F]:
             handles = [(await model._handle.current(math.inf)).handle for model in models]
             request = pb.AllocateRequest(
                 desc=to_proto(desc),
@@ -334,12 +336,12 @@ class Device(Resource[F]):
                 input_roles=map(to_proto, input_roles),
                 output_roles=map(to_proto, output_roles),
             )
-            reply = await link.call("IDevice/allocate", request, pb.DeviceBuffer, creates=True)
+            reply = await session.call("IDevice/allocate", request, pb.DeviceBuffer, creates=True)
             role = (*input_roles, *output_roles)[0]
             model = models[role.model_index]
             info = (model.inputs if input_roles else model.outputs)[role.io_index]
             shape = merge(info.shape, tuple(extent or None for extent in desc.dimensions) or None)
-            return Buffer(link, reply.buffer, reply.token, dataclasses.replace(info, name="", shape=shape))
+            return Buffer(session, reply.buffer, reply.token, dataclasses.replace(info, name="", shape=shape))
 
         return await self._connection.persistently(allocate, math.inf)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from nnhal.client.runtime import Metadata
+from nnhal.client._runtime.base import Metadata
 from nnhal.hal.address import is_local
 from nnhal.hal.errors import invalid, require
 

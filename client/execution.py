@@ -3,21 +3,21 @@
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
+from nnhal.client._runtime.base import F, hal_method
+from nnhal.client._session.remote import SessionObject
+from nnhal.client._session.session import Session
 from nnhal.client.fence import Fence, handles_of
-from nnhal.client.link import Link
-from nnhal.client.remote import Remote
-from nnhal.client.runtime import F, hal_method
 from nnhal.hal import ExecutionResult, Request
 from nnhal.hal.serde import from_proto
 from nnhal.protos.v1 import execution_pb2 as pb
 from nnhal.protos.v1 import request_pb2
 
 
-class Execution(Remote[F]):
+class Execution(SessionObject[F]):
     """Runs its request with whatever the pools hold at the time. Pools of `bytes` travel only once."""
 
-    def __init__(self, link: Link, handle: str, request: Request) -> None:
-        super().__init__(link, handle)
+    def __init__(self, session: Session, handle: str, request: Request) -> None:
+        super().__init__(session, handle)
         self._memories = [entry.pool for entry in request.pools]
         self._on_server = [memory and memory.data for memory in self._memories]
 
@@ -50,11 +50,11 @@ class Execution(Remote[F]):
         self, request: pb.RunExecutionFencedRequest, wait_for: Sequence[Fence[F]]
     ) -> Fence[F]:
         request.wait_for.extend(await handles_of(wait_for))
-        link = self._holding.link
-        reply = await link.call(
+        session = self._holding.session
+        reply = await session.call(
             "IExecution/executeFenced", request, request_pb2.FencedExecutionResult, creates=True
         )
-        return Fence(link, reply.sync_fence)
+        return Fence(session, reply.sync_fence)
 
     def _changed_pools(self) -> dict[int, bytes]:
         changed = {}

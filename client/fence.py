@@ -5,10 +5,10 @@ from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 
-from nnhal.client.link import Link, Submission
-from nnhal.client.promise import deadline_in, missed
-from nnhal.client.remote import Remote
-from nnhal.client.runtime import F, hal_method, operation
+from nnhal.client._runtime.base import F, hal_method, operation
+from nnhal.client._runtime.promise import deadline_in, missed
+from nnhal.client._session.remote import SessionObject
+from nnhal.client._session.session import Session, Submission
 from nnhal.hal import ExecutionInfo, ExecutionResult
 from nnhal.hal.serde import from_proto
 from nnhal.protos.v1 import fence_pb2 as pb
@@ -16,7 +16,7 @@ from nnhal.protos.v1 import fenced_execution_callback_pb2 as callback_pb2
 from nnhal.protos.v1 import request_pb2
 
 
-class Fence(Remote[F]):
+class Fence(SessionObject[F]):
     """Pending, then signalled or failed. It is also the HAL's IFencedExecutionCallback.
 
     To wait for it on the device, pass it in `wait_for`.
@@ -24,12 +24,12 @@ class Fence(Remote[F]):
 
     def __init__(
         self,
-        link: Link,
+        session: Session,
         handle: str,
         submission: Submission | None = None,
         decode: Callable[[ExecutionResult], list[Any]] = lambda result: list(result.outputs),
     ) -> None:
-        super().__init__(link, handle)
+        super().__init__(session, handle)
         self._submission = submission
         self._decode = decode
 

@@ -5,17 +5,17 @@ import math
 from collections.abc import AsyncIterable, Awaitable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
 
-from nnhal.client.arguments import Captured, Interface, capture_hal, execution_config
+from nnhal.client._arguments import EncodedRequest, Interface, capture_hal, execution_config
+from nnhal.client._encoding.tensors import arrays_of, parse_outputs, to_array
+from nnhal.client._runtime.base import F, Resource, hal_method, operation
+from nnhal.client._runtime.promise import deadline_in, deadline_in_ns, time_left
+from nnhal.client._session.model_handle import ModelHandle
+from nnhal.client._session.remote import Handle
 from nnhal.client.burst import Burst
 from nnhal.client.execution import Execution
 from nnhal.client.fence import Fence, handles_of
-from nnhal.client.model_handle import ModelHandle
 from nnhal.client.pipeline import IN_FLIGHT, Pipeline
-from nnhal.client.promise import deadline_in, deadline_in_ns, time_left
-from nnhal.client.remote import Holding
-from nnhal.client.runtime import F, Resource, hal_method, operation
 from nnhal.client.storage import Buffer
-from nnhal.client.tensors import arrays_of, parse_outputs, to_array
 from nnhal.hal import ExecutionConfig, ExecutionResult, ModelSignature, Partition, Request, TensorInfo
 from nnhal.hal.errors import invalid
 from nnhal.hal.ev.frontend import FrameMapper, FrameMapping
@@ -70,12 +70,12 @@ class PreparedModel(Resource[F]):
         """
         deadline, interface = deadline_in(timeout), self._interface
         if outputs is None and loop_timeout is None:
-            captured = self._capture(inputs, named)
+            encoded = self._capture(inputs, named)
         else:
-            captured = interface.capture_request(
+            encoded = interface.capture_request(
                 interface.arrange(inputs, named), outputs, execution_config(loop_timeout)
             )
-        return self._run(captured, deadline, outputs)
+        return self._run(encoded, deadline, outputs)
 
     @operation
     def submit(
@@ -92,8 +92,8 @@ class PreparedModel(Resource[F]):
         """Queues an execution behind `wait_for` with no round trip. The fence's `wait` gives the outputs."""
         deadline, interface = deadline_in(timeout), self._interface
         config = execution_config(loop_timeout, measure_timing)
-        captured = interface.capture_request(interface.arrange(inputs, named), outputs, config)
-        return self._submit(captured, deadline, wait_for, outputs)
+        encoded = interface.capture_request(interface.arrange(inputs, named), outputs, config)
+        return self._submit(encoded, deadline, wait_for, outputs)
 
     @operation
     async def burst(self, *, stateful: bool = False, measure_timing: bool = False) -> Burst[F]:
@@ -112,7 +112,12 @@ class PreparedModel(Resource[F]):
         """`Burst.map`, on a burst of its own."""
         burst = self._burst(stateful=False, measure_timing=False)
         return Pipeline(
-            burst._pump, burst._submitter(timeout, loop_timeout), items, in_flight, return_errors, owner=True
+            burst._dispatcher,
+            burst._submitter(timeout, loop_timeout),
+            items,
+            in_flight,
+            return_errors,
+            owner=True,
         )
 
     @operation
@@ -172,18 +177,18 @@ class PreparedModel(Resource[F]):
     async def create_reusable_execution(
         self, request: Request, config: ExecutionConfig | None = None
     ) -> Execution[F]:
-        captured = capture_hal(request, config or ExecutionConfig())
+        encoded = capture_hal(request, config or ExecutionConfig())
 
-        async def create(held: Holding) -> Execution[F]:
+        async def create(held: Handle) -> Execution[F]:
             data = (
                 pb.CreateReusableExecutionRequest(prepared_model=held.handle).SerializeToString()
-                + captured.fields
+                + encoded.fields
             )
             method = "IPreparedModel/createReusableExecution"
-            reply = await held.link.call(method, data, pb.CreateReusableExecutionReply, creates=True)
-            return Execution(held.link, reply.execution, request)
+            reply = await held.session.call(method, data, pb.CreateReusableExecutionReply, creates=True)
+            return Execution(held.session, reply.execution, request)
 
-        return await self._handle.use(create, math.inf, portable=captured.portable)
+        return await self._handle.use(create, math.inf, resendable=encoded.resendable)
 
     async def _close(self) -> None:
         await self._handle.release()
@@ -191,45 +196,49 @@ class PreparedModel(Resource[F]):
     def _burst(self, *, stateful: bool, measure_timing: bool) -> Burst[F]:
         return Burst(self._handle, self._interface, stateful=stateful, measure_timing=measure_timing)
 
-    def _capture(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Captured:
+    def _capture(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> EncodedRequest:
         return self._interface.capture(inputs, named, _naming(self._handle.latest.handle))
 
-    async def _run(self, captured: Captured, deadline: float, kept: Sequence[Any] | None) -> list[Array]:
-        if captured.shapes is None:
-            return arrays_of(await self._execute_request(captured, deadline), self.outputs, kept)
-        data = await self._execute("IPreparedModel/executeSynchronously", captured, deadline)
+    async def _run(self, encoded: EncodedRequest, deadline: float, kept: Sequence[Any] | None) -> list[Array]:
+        if encoded.shapes is None:
+            return arrays_of(await self._execute_request(encoded, deadline), self.outputs, kept)
+        data = await self._execute("IPreparedModel/executeSynchronously", encoded, deadline)
         reply, outputs = parse_outputs(request_pb2.ExecutionResult, data)
         return [
             to_array(output, info.dtype, shape.dimensions[:])
             for output, shape, info in zip(outputs, reply.output_shapes, self.outputs, strict=True)
         ]
 
-    async def _execute_request(self, captured: Captured, deadline: float) -> ExecutionResult:
-        data = await self._execute("IPreparedModel/executeSynchronouslyWithConfig", captured, deadline)
+    async def _execute_request(self, encoded: EncodedRequest, deadline: float) -> ExecutionResult:
+        data = await self._execute("IPreparedModel/executeSynchronouslyWithConfig", encoded, deadline)
         return from_bytes(ExecutionResult, data)
 
-    def _execute(self, method: str, captured: Captured, deadline: float) -> Awaitable[bytes]:
-        def send(held: Holding) -> Awaitable[bytes]:
-            data, naming = captured.fields, _naming(held.handle)
+    def _execute(self, method: str, encoded: EncodedRequest, deadline: float) -> Awaitable[bytes]:
+        def send(held: Handle) -> Awaitable[bytes]:
+            data, naming = encoded.fields, _naming(held.handle)
             # Of a field that comes twice, the later counts.
-            return held.link.call_raw(method, data if data.startswith(naming) else data + naming, deadline)
+            return held.session.call_raw(method, data if data.startswith(naming) else data + naming, deadline)
 
-        return self._handle.use(send, deadline, portable=captured.portable)
+        return self._handle.use(send, deadline, resendable=encoded.resendable)
 
     async def _execute_fenced(
-        self, captured: Captured, wait_for: Sequence[Fence[F]], deadline_ns: int, duration_ns: int
+        self, encoded: EncodedRequest, wait_for: Sequence[Fence[F]], deadline_ns: int, duration_ns: int
     ) -> Fence[F]:
         head = pb.ExecuteFencedWithConfigRequest(
             wait_for=await handles_of(wait_for), deadline_ns=deadline_ns, duration_ns=duration_ns
         )
         held = await self._handle.current(math.inf)
         head.prepared_model = held.handle
-        method, data = "IPreparedModel/executeFencedWithConfig", head.SerializeToString() + captured.fields
-        reply = await held.link.call(method, data, request_pb2.FencedExecutionResult, creates=True)
-        return Fence(held.link, reply.sync_fence)
+        method, data = "IPreparedModel/executeFencedWithConfig", head.SerializeToString() + encoded.fields
+        reply = await held.session.call(method, data, request_pb2.FencedExecutionResult, creates=True)
+        return Fence(held.session, reply.sync_fence)
 
     async def _submit(
-        self, captured: Captured, deadline: float, wait_for: Sequence[Fence[F]], kept: Sequence[Any] | None
+        self,
+        encoded: EncodedRequest,
+        deadline: float,
+        wait_for: Sequence[Fence[F]],
+        kept: Sequence[Any] | None,
     ) -> Fence[F]:
         held = await self._handle.current(deadline)
         left = time_left(deadline)
@@ -238,9 +247,9 @@ class PreparedModel(Resource[F]):
             wait_for=[fence.handle for fence in wait_for],
             deadline_ns=None if left is None else int(left * 1e9),
         )
-        submission = held.link.submit(head.SerializeToString() + captured.fields)
+        submission = held.session.submit(head.SerializeToString() + encoded.fields)
         decode = functools.partial(arrays_of, infos=self.outputs, kept=kept)
-        return Fence(held.link, submission.fence, submission, decode)
+        return Fence(held.session, submission.fence, submission, decode)
 
 
 @functools.lru_cache(256)

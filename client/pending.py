@@ -3,14 +3,14 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from nnhal.client.arguments import Captured
-from nnhal.client.promise import Promise, missed
-from nnhal.client.runtime import F, Flavoured, Runtime, operation
+from nnhal.client._arguments import EncodedRequest
+from nnhal.client._runtime.base import F, Flavoured, Runtime, operation
+from nnhal.client._runtime.promise import Promise, missed
 from nnhal.hal import ErrorStatus, HalError, Timing
 from nnhal.hal.tensor import Array
 
 if TYPE_CHECKING:
-    from nnhal.client.burst_pump import BurstPump
+    from nnhal.client._burst.dispatcher import Dispatcher
 
 
 class Pending(Promise[Any], Flavoured[F]):
@@ -22,17 +22,17 @@ class Pending(Promise[Any], Flavoured[F]):
     release: int | None = None  # the memory identifier, if the call is releaseMemoryResource
     timing = Timing()  # set on a burst that measures timing
 
-    def __init__(self, pump: "BurstPump", captured: Captured, deadline: float = math.inf) -> None:
+    def __init__(self, dispatcher: "Dispatcher", encoded: EncodedRequest, deadline: float = math.inf) -> None:
         self._outcomes = []
         self._callbacks = []
-        self.pump = pump
-        self.captured = captured
-        self.nbytes = len(captured.fields)
+        self.dispatcher = dispatcher
+        self.encoded = encoded
+        self.nbytes = len(encoded.fields)
         self.deadline = deadline
 
     @property
     def _runtime(self) -> Runtime:  # type: ignore[override]
-        return self.pump.runtime
+        return self.dispatcher.runtime
 
     @operation
     async def result(self) -> list[Array]:
@@ -40,7 +40,7 @@ class Pending(Promise[Any], Flavoured[F]):
         return await self._result()  # type: ignore[no-any-return]
 
     def cancel(self) -> None:
-        self.pump.withdraw(self, HalError(ErrorStatus.GENERAL_FAILURE, "the execution was cancelled"))
+        self.dispatcher.withdraw(self, HalError(ErrorStatus.GENERAL_FAILURE, "the execution was cancelled"))
 
     async def _result(self) -> Any:
         if not self._outcomes:
@@ -49,8 +49,8 @@ class Pending(Promise[Any], Flavoured[F]):
 
     async def _wait(self) -> None:
         try:
-            if not await self.settled(self.pump.runtime, self.deadline):
-                self.pump.withdraw(self, missed("before the reply came"))
+            if not await self.settled(self.dispatcher.runtime, self.deadline):
+                self.dispatcher.withdraw(self, missed("before the reply came"))
         except BaseException:  # the task was cancelled, or the thread interrupted
             self.cancel()
             raise

@@ -6,8 +6,8 @@ import time
 from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, Self
 
-from nnhal.client.arguments import Captured
-from nnhal.client.burst_pump import BurstPump
+from nnhal.client._arguments import EncodedRequest
+from nnhal.client._burst.dispatcher import Dispatcher
 from nnhal.client.pending import Pending
 from nnhal.hal import HalError
 from nnhal.hal.errors import require
@@ -23,7 +23,7 @@ class Pipeline:
 
     def __init__(
         self,
-        pump: BurstPump,
+        dispatcher: Dispatcher,
         submit: Callable[[tuple[Any, ...]], Pending[Any]],
         items: Iterable[Any] | AsyncIterable[Any],
         in_flight: int,
@@ -31,7 +31,7 @@ class Pipeline:
         *,
         owner: bool = False,
     ) -> None:
-        self._pump = pump
+        self._dispatcher = dispatcher
         self._owner = owner
         self._window: collections.deque[Pending[Any]] = collections.deque()
         require(in_flight >= 1, f"in_flight must be at least 1, got {in_flight}")
@@ -52,7 +52,7 @@ class Pipeline:
     def __next__(self) -> Any:
         window = self._window
         if not (window and window[0]._outcomes):
-            self._pump.runtime.deliver(self._advance())
+            self._dispatcher.runtime.deliver(self._advance())
         return self._pop(StopIteration)
 
     async def __anext__(self) -> Any:
@@ -64,11 +64,13 @@ class Pipeline:
     def close(self) -> None:
         """Cancels what is in flight."""
         self._items = None
-        _abandon(self._pump, self._window, self._owner)
+        _abandon(self._dispatcher, self._window, self._owner)
 
     def __del__(self) -> None:
         if self._window or self._owner:
-            self._pump.runtime.soon(functools.partial(_abandon, self._pump, self._window, self._owner))
+            self._dispatcher.runtime.soon(
+                functools.partial(_abandon, self._dispatcher, self._window, self._owner)
+            )
 
     async def _advance(self) -> None:
         """Submits items until the oldest result is ready, and waits for it once the window is full."""
@@ -88,14 +90,14 @@ class Pipeline:
             try:
                 call = self._submit(item if isinstance(item, tuple) else (item,))
             except HalError as error:
-                call = Pending(self._pump, Captured(b""))
+                call = Pending(self._dispatcher, EncodedRequest(b""))
                 call.settle(error.copy())
             window.append(call)
             self._nbytes += call.nbytes
             if (
                 time.monotonic() - paused > _SLOW_SOURCE_SECONDS
             ):  # a camera, say, whose results should not wait
-                await self._pump.runtime.pause()
+                await self._dispatcher.runtime.pause()
                 paused = time.monotonic()
                 if window[0]._outcomes:
                     return
@@ -116,10 +118,10 @@ class Pipeline:
         return outcome
 
 
-def _abandon(pump: BurstPump, window: collections.deque[Pending[Any]], owner: bool) -> None:
+def _abandon(dispatcher: Dispatcher, window: collections.deque[Pending[Any]], owner: bool) -> None:
     while window:
         call = window.pop()
-        if not pump.stateful:  # where what was submitted must run, or the state would be lost
+        if not dispatcher.stateful:  # where what was submitted must run, or the state would be lost
             call.cancel()
     if owner:
-        pump.close()
+        dispatcher.close()

@@ -6,10 +6,10 @@ import numpy as np
 import numpy.typing as npt
 from google.protobuf.empty_pb2 import Empty
 
-from nnhal.client.link import Link
-from nnhal.client.remote import Remote
-from nnhal.client.runtime import F, hal_method, operation
-from nnhal.client.tensors import checked_array, raw_bytes, to_array
+from nnhal.client._encoding.tensors import checked_array, raw_bytes, to_array
+from nnhal.client._runtime.base import F, hal_method, operation
+from nnhal.client._session.remote import SessionObject
+from nnhal.client._session.session import Session
 from nnhal.hal import Memory, TensorInfo
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import to_proto
@@ -19,11 +19,11 @@ from nnhal.protos.v1 import buffer_pb2, memory_pb2
 _CHUNK_BYTES = 8 * 2**20
 
 
-class Buffer(Remote[F]):
+class Buffer(SessionObject[F]):
     """IBuffer. Pass it to `run` or `submit` as an input, or among `outputs`."""
 
-    def __init__(self, link: Link, handle: str, token: int, info: TensorInfo) -> None:
-        super().__init__(link, handle)
+    def __init__(self, session: Session, handle: str, token: int, info: TensorInfo) -> None:
+        super().__init__(session, handle)
         self._token = token
         self.info = info
 
@@ -61,11 +61,11 @@ class Buffer(Remote[F]):
         await self._call("IBuffer/copyFrom", request, Empty)
 
 
-class ServerMemory(Remote[F]):
+class ServerMemory(SessionObject[F]):
     """A pool on the server. Pass it to `run` in place of the array that it was uploaded from."""
 
-    def __init__(self, link: Link, handle: str, info: TensorInfo) -> None:
-        super().__init__(link, handle)
+    def __init__(self, session: Session, handle: str, info: TensorInfo) -> None:
+        super().__init__(session, handle)
         self.info = info
         self.size = info.nbytes or 0
 
@@ -100,4 +100,4 @@ class ServerMemory(Remote[F]):
             await self._call("IMemory/write", request, Empty)
 
     def _chunk_bytes(self) -> int:
-        return min(_CHUNK_BYTES, self._holding.link.max_message_bytes // 2)
+        return min(_CHUNK_BYTES, self._holding.session.max_message_bytes // 2)

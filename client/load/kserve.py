@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from nnhal.client._runtime.promise import AutoResetEvent, unavailable
 from nnhal.client.load.senders import Call, Sender, ServerTimes
-from nnhal.client.promise import Doorbell, unavailable
 from nnhal.hal import ErrorStatus, HalError, Priority, TensorInfo
 from nnhal.hal.errors import concerning
 from nnhal.hal.tensor import Array, dtype_named
@@ -80,19 +80,19 @@ class KServeStreamSender(KServeSender):
         self._ids = map(str, itertools.count(1))
         self._unsent: collections.deque[tuple[bytes, str, float | None]] = collections.deque()
         self._unanswered: dict[str, Call] = {}
-        self._bell: Doorbell | None = None  # while a stream is open
+        self._wakeup: AutoResetEvent | None = None  # while a stream is open
         self._sequence = await self._sequence_terms()
 
     def encode(self, arrays: Sequence[Array]) -> bytes:
         return self._sequence + super().encode(arrays)
 
     def send(self, sample: Any, timeout: float | None) -> Call:
-        if self._bell is None:
-            self._bell = Doorbell(self._runtime)
+        if self._wakeup is None:
+            self._wakeup = AutoResetEvent(self._runtime)
             self._runtime.spawn(self._run())
         call = self._unanswered[tag := next(self._ids)] = Call()
         self._unsent.append((sample, tag, timeout))
-        self._bell.ring()
+        self._wakeup.set()
         return call
 
     async def _sequence_terms(self) -> bytes:
@@ -116,14 +116,14 @@ class KServeStreamSender(KServeSender):
             )
         except HalError as failure:
             error = failure.copy()
-        lost, self._unanswered, self._bell = self._unanswered, {}, None
+        lost, self._unanswered, self._wakeup = self._unanswered, {}, None
         self._unsent.clear()
         for call in lost.values():
             call.settle(error)
 
     async def _next_request(self) -> bytes | None:
-        while self._bell and not self._unsent:
-            await self._bell.wait()
+        while self._wakeup and not self._unsent:
+            await self._wakeup.wait()
         return _with_terms(*self._unsent.popleft()) if self._unsent else None
 
     def _on_reply(self, data: bytes) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from nnhal.client._encoding.tensors import checked_array
 from nnhal.client.load.plan import Workload
-from nnhal.client.tensors import checked_array
 from nnhal.hal import TensorInfo
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.tensor import Array, DType, fits, known

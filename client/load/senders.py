@@ -3,15 +3,15 @@
 from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple
 
-from nnhal.client.asyncio_runtime import AsyncioRuntime
+from nnhal.client._encoding.tensors import parse_outputs
+from nnhal.client._runtime.aio import AsyncioRuntime
+from nnhal.client._runtime.base import Asyncio
+from nnhal.client._runtime.promise import Promise, deadline_in
 from nnhal.client.device import CONNECT_TIMEOUT, Device
 from nnhal.client.endpoint import Endpoint
 from nnhal.client.load.plan import Workload
 from nnhal.client.model import PreparedModel
 from nnhal.client.pending import Pending
-from nnhal.client.promise import Promise, deadline_in
-from nnhal.client.runtime import Asyncio
-from nnhal.client.tensors import parse_outputs
 from nnhal.hal import HalError, TensorInfo, Timing
 from nnhal.hal.serde import from_proto
 from nnhal.hal.tensor import Array

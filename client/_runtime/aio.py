@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import grpc
 
+from nnhal.client._runtime.base import Awaited, Metadata
+from nnhal.client._runtime.promise import unavailable
 from nnhal.client.endpoint import Endpoint
-from nnhal.client.promise import unavailable
-from nnhal.client.runtime import Awaited, Metadata
 from nnhal.protos.status import ACCEPTED_KEY, from_grpc
 
 T = TypeVar("T")

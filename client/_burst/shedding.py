@@ -16,7 +16,7 @@ _QUEUEING_SHARE, _GROWTH_A_SECOND = 0.5, 0.1
 _NO_QUEUE_SHARE = 0.1
 
 
-class Shedder:
+class LoadShedder:
     """Times one call after another. It refuses calls from the first missed deadline until the queue goes."""
 
     def __init__(self) -> None:

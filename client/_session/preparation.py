@@ -5,7 +5,7 @@ from typing import TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
-from nnhal.client.link import Link
+from nnhal.client._session.session import Session
 from nnhal.hal import PrepareModelConfig
 from nnhal.hal.errors import NotFoundError
 from nnhal.hal.model import Bytes
@@ -17,8 +17,8 @@ from nnhal.protos.v1.prepared_model_callback_pb2 import PrepareModelReply
 M = TypeVar("M", bound=Message)
 # Told the bytes sent so far, and in all.
 Progress: TypeAlias = Callable[[int, int], None]
-# Prepares one model, on any link and before a deadline. Says also whether the cache had it.
-Recipe: TypeAlias = Callable[[Link, float], Awaitable[tuple[PrepareModelReply, bool]]]
+# Prepares one model, on any session and before a deadline. Says also whether the cache had it.
+Recipe: TypeAlias = Callable[[Session, float], Awaitable[tuple[PrepareModelReply, bool]]]
 
 _CHUNK_BYTES = 2**20 - 4096  # under any limit that a server or proxy is likely to have
 
@@ -26,20 +26,20 @@ _CHUNK_BYTES = 2**20 - 4096  # under any limit that a server or proxy is likely 
 def by_upload(
     pieces: Sequence[Bytes], config: PrepareModelConfig, progress: Progress | None = None
 ) -> Recipe:
-    async def prepare(link: Link, deadline: float) -> tuple[PrepareModelReply, bool]:
+    async def prepare(session: Session, deadline: float) -> tuple[PrepareModelReply, bool]:
         request = pb.PrepareModelWithConfigRequest(config=to_proto(config))
         method = "IDevice/prepareModelWithConfig"
         return await call_with_model(
-            link, method, request, pieces, PrepareModelReply, deadline, progress
+            session, method, request, pieces, PrepareModelReply, deadline, progress
         ), False
 
     return prepare
 
 
 def by_token(token: bytes, config: PrepareModelConfig) -> Recipe:
-    async def prepare(link: Link, deadline: float) -> tuple[PrepareModelReply, bool]:
+    async def prepare(session: Session, deadline: float) -> tuple[PrepareModelReply, bool]:
         request = pb.PrepareModelFromCacheRequest(token=token, config=to_proto(config))
-        return await link.call(
+        return await session.call(
             "IDevice/prepareModelFromCache", request, PrepareModelReply, deadline, creates=True
         ), True
 
@@ -49,27 +49,29 @@ def by_token(token: bytes, config: PrepareModelConfig) -> Recipe:
 def by_token_or_upload(
     pieces: Sequence[Bytes], config: PrepareModelConfig, progress: Progress | None
 ) -> Recipe:
-    async def prepare(link: Link, deadline: float) -> tuple[PrepareModelReply, bool]:
+    async def prepare(session: Session, deadline: float) -> tuple[PrepareModelReply, bool]:
         if any(config.cache_token):
             try:
-                return await by_token(config.cache_token, config)(link, deadline)
+                return await by_token(config.cache_token, config)(session, deadline)
             except NotFoundError:
                 pass
-        return await by_upload(pieces, config, progress)(link, deadline)
+        return await by_upload(pieces, config, progress)(session, deadline)
 
     return prepare
 
 
 def by_name(name: str, config: PrepareModelConfig) -> Recipe:
-    async def prepare(link: Link, deadline: float) -> tuple[PrepareModelReply, bool]:
+    async def prepare(session: Session, deadline: float) -> tuple[PrepareModelReply, bool]:
         request = pb.OpenModelRequest(name=name, config=to_proto(config))
-        return await link.call("IDevice/openModel", request, PrepareModelReply, deadline, creates=True), True
+        return await session.call(
+            "IDevice/openModel", request, PrepareModelReply, deadline, creates=True
+        ), True
 
     return prepare
 
 
 async def call_with_model(
-    link: Link,
+    session: Session,
     method: str,
     request: pb.PrepareModelWithConfigRequest | pb.GetSupportedOperationsRequest,
     pieces: Sequence[Bytes],
@@ -82,14 +84,14 @@ async def call_with_model(
         inline = b"".join(
             [request.SerializeToString(), field_header(request.MODEL_FIELD_NUMBER, size), *pieces]
         )
-        return await link.call(method, inline, reply, deadline, creates=True)
+        return await session.call(method, inline, reply, deadline, creates=True)
     request.upload = (
-        await link.upload("IDevice/uploadModel", _chunks(pieces, size, progress), pb.ModelUpload, deadline)
+        await session.upload("IDevice/uploadModel", _chunks(pieces, size, progress), pb.ModelUpload, deadline)
     ).upload
     try:
-        return await link.call(method, request, reply, deadline, creates=True)
+        return await session.call(method, request, reply, deadline, creates=True)
     finally:
-        link.forget(request.upload)
+        session.forget(request.upload)
 
 
 def _chunks(pieces: Sequence[Bytes], size: int, progress: Progress | None) -> Iterator[bytes]:

@@ -6,19 +6,19 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from nnhal.client.burst_stream import BurstStream
-from nnhal.client.connection import is_loss
-from nnhal.client.model_handle import ModelHandle
+from nnhal.client._burst.shedding import LoadShedder
+from nnhal.client._burst.stream import BurstStream
+from nnhal.client._runtime.promise import unavailable
+from nnhal.client._session.connection import is_loss
+from nnhal.client._session.model_handle import ModelHandle
+from nnhal.client._session.remote import Handle
 from nnhal.client.pending import Pending
-from nnhal.client.promise import unavailable
-from nnhal.client.remote import Holding
-from nnhal.client.shedding import Shedder
 from nnhal.hal import ErrorStatus, HalError, TensorInfo
 from nnhal.hal.errors import NotFoundError, invalid
 from nnhal.protos.v1 import prepared_model_pb2 as pb
 
 
-class BurstPump:
+class Dispatcher:
     def __init__(
         self, model: ModelHandle, outputs: Sequence[TensorInfo], *, stateful: bool, measure_timing: bool
     ) -> None:
@@ -31,7 +31,7 @@ class BurstPump:
         self.closing = False
         self._model = model
         self.stateful = stateful
-        self._shedder = Shedder()
+        self._shedder = LoadShedder()
         self._running = False
         self._refusal: HalError | None = None  # why it takes no more calls
 
@@ -55,7 +55,7 @@ class BurstPump:
                 self._running = True
                 self.runtime.spawn(self._run())
         if stream := self.stream:
-            stream.bell.ring()
+            stream.wakeup.set()
 
     def withdraw(self, call: Pending[Any], error: HalError) -> None:
         """Ends a call from this side. It stays unsent, or the server is told."""
@@ -63,7 +63,7 @@ class BurstPump:
             self.fail(call, error)
             if (stream := self.stream) and stream.sent.get(call.id) is call:
                 stream.cancels.append(call.id)
-                stream.bell.ring()
+                stream.wakeup.set()
 
     def fail(self, call: Pending[Any] | None, error: HalError) -> None:
         """On a stateful burst, nothing that was submitted after the call may run."""
@@ -89,20 +89,20 @@ class BurstPump:
             self.closing = True
             unfinished = [*(self.stream.sent.copy().values() if self.stream else ()), *self.queue]
         if stream := self.stream:
-            stream.bell.ring()
+            stream.wakeup.set()
         return unfinished
 
     async def _new_stream(self) -> BurstStream:
-        async def configure(held: Holding) -> BurstStream:
+        async def configure(held: Handle) -> BurstStream:
             request = pb.ConfigureExecutionBurstRequest(prepared_model=held.handle, stateful=self.stateful)
             method = "IPreparedModel/configureExecutionBurst"
-            reply = await held.link.call(method, request, pb.ConfigureExecutionBurstReply, creates=True)
-            stream = BurstStream(self, held.link, reply.burst)
+            reply = await held.session.call(method, request, pb.ConfigureExecutionBurstReply, creates=True)
+            stream = BurstStream(self, held.session, reply.burst)
             if self.stateful:
-                held.link.pins.add(stream)
+                held.session.pins.add(stream)
             return stream
 
-        return await self._model.use(configure, math.inf, portable=True)
+        return await self._model.use(configure, math.inf, resendable=True)
 
     async def _run(self) -> None:
         while True:
@@ -129,7 +129,7 @@ class BurstPump:
             self.queue.clear()
             failed = []
             for call in (*unanswered, *unsent):
-                movable = stream and lost and call.captured.portable and not self.stateful
+                movable = stream and lost and call.encoded.resendable and not self.stateful
                 if movable and not (call.id and call.resent):
                     call.resent, call.id = call.resent or bool(call.id), 0
                     self.queue.append(call)
@@ -140,6 +140,6 @@ class BurstPump:
                     error.status, f"the stateful burst's state was lost: {error.message}"
                 )
         if stream:
-            stream.link.pins.discard(stream)
+            stream.session.pins.discard(stream)
         for call in failed:
             call.settle(error)

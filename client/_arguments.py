@@ -1,4 +1,4 @@
-"""A caller's arguments, checked against the model and captured as the bytes that will be sent."""
+"""A caller's arguments, checked against the model and encoded as the bytes that will be sent."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnhal.client._encoding.tensors import checked_array, raw_bytes
 from nnhal.client.storage import Buffer, ServerMemory
-from nnhal.client.tensors import checked_array, raw_bytes
 from nnhal.hal import (
     DataLocation,
     ExecutionConfig,
@@ -32,13 +32,13 @@ _ANY_SIZE = 2**32  # the capacity offered for an output of open shape; it costs 
 _INPUTS = ExecuteRequest.INPUTS_FIELD_NUMBER
 
 
-class Captured(NamedTuple):
+class EncodedRequest(NamedTuple):
     """Fields of an execution's message. Every such message numbers them alike."""
 
     fields: bytes
     shapes: bytes | None = None  # the `input_shapes` field of the short form; None for a whole Request
     pool_count: int = 0
-    portable: bool = True  # needs nothing on the server but the model, and so may be sent again
+    resendable: bool = True  # needs nothing on the server but the model, and so may be sent again
     keep: object = None  # what must stay alive on the server until the reply
 
 
@@ -57,7 +57,7 @@ class Interface:
         self._positions = {name: position for names in namings for position, name in enumerate(names)}
         self._layouts: dict[object, _Layout] = {}  # for the dtypes and shapes that have passed the checks
 
-    def capture(self, args: Sequence[Any], named: Mapping[str, Any], head: bytes = b"") -> Captured:
+    def capture(self, args: Sequence[Any], named: Mapping[str, Any], head: bytes = b"") -> EncodedRequest:
         """In the short form if every input is an array.
 
         With a `head`, that form is a whole message (head, shapes, inputs), which need not be copied again.
@@ -76,10 +76,10 @@ class Interface:
         for header, array in zip(layout.headers, args):  # noqa: B905
             pieces += header, array
         try:
-            return Captured(b"".join(pieces), layout.shapes)
+            return EncodedRequest(b"".join(pieces), layout.shapes)
         except TypeError:  # an array is not contiguous
             pieces = [start, *tensor_fields(_INPUTS, map(np.ascontiguousarray, args))]
-            return Captured(b"".join(pieces), layout.shapes)
+            return EncodedRequest(b"".join(pieces), layout.shapes)
 
     def arrange(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """One checked value for each input, in order."""
@@ -97,7 +97,7 @@ class Interface:
 
     def capture_request(
         self, values: Sequence[Any], outputs: Sequence[Buffer[Any] | None] | None, config: ExecutionConfig
-    ) -> Captured:
+    ) -> EncodedRequest:
         """Takes what `arrange` gave. Each argument gets a pool of its own."""
         outputs = [None] * len(self.outputs) if outputs is None else outputs
         require(
@@ -153,7 +153,7 @@ class Interface:
         return ", ".join(f"{info.name!r}: {info}" for info in self.inputs)
 
 
-def capture_hal(request: Request, config: ExecutionConfig) -> Captured:
+def capture_hal(request: Request, config: ExecutionConfig) -> EncodedRequest:
     """The `request` and `config` fields, with the pools' data copied once."""
     pieces: list[Bytes] = [serde.to_bytes(dataclasses.replace(request, pools=[]))]
     for entry in request.pools:
@@ -168,8 +168,8 @@ def capture_hal(request: Request, config: ExecutionConfig) -> Captured:
         pieces += field_header(request_pb2.Request.POOLS_FIELD_NUMBER, len(head) + len(data)), head, data
     head = ExecuteWithConfigRequest(config=serde.to_proto(config)).SerializeToString()
     head += field_header(ExecuteWithConfigRequest.REQUEST_FIELD_NUMBER, sum(map(len, pieces)))
-    portable = all(entry.pool and not entry.pool.handle for entry in request.pools)
-    return Captured(b"".join([head, *pieces]), None, len(request.pools), portable)
+    resendable = all(entry.pool and not entry.pool.handle for entry in request.pools)
+    return EncodedRequest(b"".join([head, *pieces]), None, len(request.pools), resendable)
 
 
 def execution_config(loop_timeout: float | None, measure_timing: bool = False) -> ExecutionConfig:

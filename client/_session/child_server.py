@@ -8,7 +8,7 @@ import sys
 import weakref
 from typing import Any
 
-from nnhal.client.promise import unavailable
+from nnhal.client._runtime.promise import unavailable
 
 _running: "weakref.WeakSet[ChildServer]" = weakref.WeakSet()
 

@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from nnhal.client._runtime.base import Runtime
+from nnhal.client._runtime.promise import Renewable, unavailable
+from nnhal.client._session.session import Session
 from nnhal.client.endpoint import Endpoint
-from nnhal.client.link import Link
-from nnhal.client.promise import Renewable, unavailable
-from nnhal.client.runtime import Runtime
 from nnhal.hal import ErrorStatus, HalError
 
 T = TypeVar("T")
@@ -25,49 +25,49 @@ class Connection:
         self.endpoint = endpoint
         self.closed = False
         self._timeout = timeout
-        self._links: weakref.WeakSet[Link] = weakref.WeakSet()
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
     async def open(self) -> None:
         # glibc keeps freed blocks up to the size of the largest that it has seen, and returns the rest to
         # the kernel. Having seen this one, never touched, it stops faulting in every tensor's pages anew.
         bytes(_LARGEST_KEPT_BLOCK)
         first = await self._connect(time.monotonic() + self._timeout)
-        self._current = Renewable(self.runtime, first, lambda link: link.usable, self._reconnect)
+        self._current = Renewable(self.runtime, first, lambda session: session.usable, self._reconnect)
 
-    async def link(self, deadline: float) -> Link:
+    async def session(self, deadline: float) -> Session:
         if self.closed:
             raise unavailable("the device has been closed")
         return await self._current.get(deadline)
 
-    async def persistently(self, attempt: Callable[[Link], Awaitable[T]], deadline: float) -> T:
-        """For what needs nothing on the server: tries once more if the link fails under it."""
-        link = await self.link(deadline)
+    async def persistently(self, attempt: Callable[[Session], Awaitable[T]], deadline: float) -> T:
+        """For what needs nothing on the server: tries once more if the session fails under it."""
+        session = await self.session(deadline)
         try:
-            return await attempt(link)
+            return await attempt(session)
         except HalError as error:
             if not is_loss(error):
                 raise
-        link.retire()
-        return await attempt(await self.link(deadline))
+        session.retire()
+        return await attempt(await self.session(deadline))
 
     async def close(self) -> None:
         self.closed = True
-        for link in list(self._links):
-            await link.close()
+        for session in list(self._sessions):
+            await session.close()
 
-    async def _connect(self, deadline: float) -> Link:
-        self._links.add(link := Link(self.runtime, self.endpoint))
+    async def _connect(self, deadline: float) -> Session:
+        self._sessions.add(session := Session(self.runtime, self.endpoint))
         try:
-            await link.open(deadline)
+            await session.open(deadline)
         except HalError as error:
             raise HalError(
                 error.status, f"cannot connect to {self.endpoint.target}: {_cause(error)}"
             ) from None
         if self.closed:  # meanwhile
-            await link.close()
-        return link
+            await session.close()
+        return session
 
-    async def _reconnect(self) -> Link:
+    async def _reconnect(self) -> Session:
         deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
         while not self.closed:
             try:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, Self, TypeVar
 
-from nnhal.client.runtime import Runtime, Waiter
+from nnhal.client._runtime.base import Runtime, Waiter
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.errors import invalid
 
@@ -96,16 +96,16 @@ class Promise(Generic[T]):
                 logging.getLogger("nnhal").exception("a callback failed")
 
 
-class Doorbell:
-    """Wakes one listener. Rings that nobody heard count as one."""
+class AutoResetEvent:
+    """Wakes its one waiter, or ends the next wait at once. A wait clears it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._rung = False
+        self._is_set = False
         self._waiters: list[Waiter] = []
 
-    def ring(self) -> None:
-        self._rung = True
+    def set(self) -> None:
+        self._is_set = True
         if self._waiters:
             try:
                 waiter = self._waiters.pop()
@@ -115,10 +115,10 @@ class Doorbell:
 
     async def wait(self, timeout: float | None = None) -> None:
         self._waiters.append(waiter := self._runtime.waiter())
-        if not self._rung:
+        if not self._is_set:
             await waiter.wait(timeout)
         self._waiters.clear()
-        self._rung = False
+        self._is_set = False
 
 
 class Renewable(Generic[T]):

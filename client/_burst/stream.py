@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nnhal.client.link import Link
+from nnhal.client._encoding.tensors import arrays_of, parse_outputs
+from nnhal.client._runtime.promise import AutoResetEvent
+from nnhal.client._session.session import Session
 from nnhal.client.pending import Pending
-from nnhal.client.promise import Doorbell
-from nnhal.client.tensors import arrays_of, parse_outputs
 from nnhal.hal import ErrorStatus, ExecutionResult, HalError, Timing
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import from_proto
@@ -21,7 +21,7 @@ from nnhal.protos.status import from_status
 from nnhal.protos.v1 import burst_pb2 as pb
 
 if TYPE_CHECKING:
-    from nnhal.client.burst_pump import BurstPump
+    from nnhal.client._burst.dispatcher import Dispatcher
 
 # Below the server's window, so that it keeps reading and work waits here, where it can still be dropped.
 _WINDOW_CALLS = 512
@@ -37,13 +37,13 @@ _GATHER_SECONDS = 0.001
 
 
 class BurstStream:
-    def __init__(self, pump: "BurstPump", link: Link, handle: str) -> None:
-        self.link = link
-        self.bell = Doorbell(link.runtime)
+    def __init__(self, dispatcher: "Dispatcher", session: Session, handle: str) -> None:
+        self.session = session
+        self.wakeup = AutoResetEvent(session.runtime)
         self.sent: dict[int, Pending[Any]] = {}
         self.cancels: collections.deque[int] = collections.deque()
         self.ended = False
-        self._pump = pump
+        self._dispatcher = dispatcher
         self._opening = pb.BurstFrame(burst=handle).SerializeToString()
         self._ids = itertools.count(1)
         self._last_frame_at = 0.0
@@ -51,50 +51,50 @@ class BurstStream:
         self._bytes_sent = self._bytes_answered = 0
 
     async def run(self) -> None:
-        link = self.link
-        link.on_retire.add(self.bell.ring)
+        session = self.session
+        session.on_retire.add(self.wakeup.set)
         try:
-            with link.in_use():
-                await link.channel.exchange(
-                    "/nnhal.v1.IBurst/exchange", self._next_frame, self._on_frame, link.metadata
+            with session.in_use():
+                await session.channel.exchange(
+                    "/nnhal.v1.IBurst/exchange", self._next_frame, self._on_frame, session.metadata
                 )
         finally:
-            with self._pump.lock:
+            with self._dispatcher.lock:
                 self.ended = True
-            link.on_retire.discard(self.bell.ring)
-            self.bell.ring()
+            session.on_retire.discard(self.wakeup.set)
+            self.wakeup.set()
 
     async def _next_frame(self) -> bytes | None:
-        pump = self._pump
+        dispatcher = self._dispatcher
         if opening := self._opening:
             self._opening = b""
             return opening
-        while not self.ended and self.link.usable:
+        while not self.ended and self.session.usable:
             if self.cancels:
                 count = min(len(self.cancels), _WINDOW_CALLS)
                 return pb.BurstFrame(
                     cancel=[self.cancels.popleft() for _ in range(count)]
                 ).SerializeToString()
             if (
-                pump.queue
+                dispatcher.queue
                 and len(self.sent) < _WINDOW_CALLS
                 and self._bytes_sent - self._bytes_answered < _WINDOW_BYTES
             ):
                 if pause := self._time_to_gather():
-                    await self.bell.wait(pause)
+                    await self.wakeup.wait(pause)
                 elif calls := self._take():
                     return self._encode(calls)
-            elif pump.closing and not pump.queue:
+            elif dispatcher.closing and not dispatcher.queue:
                 break
             else:
-                await self.bell.wait()
+                await self.wakeup.wait()
         return None
 
     def _time_to_gather(self) -> float:
         unanswered = len(self.sent)
         if (
             unanswered < _QUEUE_CALLS
-            or len(self._pump.queue) >= min(unanswered // 4, _FRAME_CALLS)
+            or len(self._dispatcher.queue) >= min(unanswered // 4, _FRAME_CALLS)
             or self._bytes_sent - self._bytes_answered > unanswered * _SMALL_CALL_BYTES
         ):
             return 0.0
@@ -102,16 +102,16 @@ class BurstStream:
 
     def _take(self) -> list[Pending[Any]]:
         """The calls at the head of the queue that can share a frame, less those not worth sending."""
-        pump, now = self._pump, time.monotonic()
-        queue, sent = pump.queue, self.sent
+        dispatcher, now = self._dispatcher, time.monotonic()
+        queue, sent = dispatcher.queue, self.sent
         calls: list[Pending[Any]] = []
         dropped = None
-        nbytes, limit = 0, self.link.max_message_bytes - _FRAME_OVERHEAD
-        with pump.lock:
+        nbytes, limit = 0, self.session.max_message_bytes - _FRAME_OVERHEAD
+        with dispatcher.lock:
             while queue and len(calls) < _FRAME_CALLS and not (self.ended or dropped):
                 call = queue[0]
                 if calls and (
-                    nbytes + call.nbytes > _FRAME_BYTES or call.captured.shapes != calls[0].captured.shapes
+                    nbytes + call.nbytes > _FRAME_BYTES or call.encoded.shapes != calls[0].encoded.shapes
                 ):
                     break
                 queue.popleft()
@@ -128,16 +128,16 @@ class BurstStream:
         self._last_frame_at = now
         if dropped:
             try:
-                self.link.check_size(dropped.nbytes + _FRAME_OVERHEAD)
+                self.session.check_size(dropped.nbytes + _FRAME_OVERHEAD)
                 raise HalError(
                     ErrorStatus.MISSED_DEADLINE_PERSISTENT, "the deadline passed before the call was sent"
                 )
             except HalError as error:
-                pump.fail(dropped, error.copy())
+                dispatcher.fail(dropped, error.copy())
         return calls
 
     def _encode(self, calls: list[Pending[Any]]) -> bytes:
-        now, shapes = time.monotonic(), calls[0].captured.shapes
+        now, shapes = time.monotonic(), calls[0].encoded.shapes
         deadlines = [
             -1 if call.deadline == math.inf else max(int((call.deadline - now) * 1e9), 0) for call in calls
         ]
@@ -148,9 +148,9 @@ class BurstStream:
         head = pb.BurstFrame(
             ids=[call.id for call in calls],
             deadlines_ns=deadlines if max(deadlines) >= 0 else None,
-            measure_timing=self._pump.measure_timing,
+            measure_timing=self._dispatcher.measure_timing,
         )
-        return b"".join([head.SerializeToString(), shapes, *[call.captured.fields for call in calls]])
+        return b"".join([head.SerializeToString(), shapes, *[call.encoded.fields for call in calls]])
 
     def _on_frame(self, data: bytes) -> None:
         frame, outputs = parse_outputs(pb.BurstReplyFrame, data)
@@ -160,14 +160,14 @@ class BurstStream:
         for reply in frame.replies:
             self._on_reply(reply, self.sent.pop(reply.id))
         if frame.draining:
-            self.link.retire()
-        if was_full or self._pump.queue:
-            self.bell.ring()
+            self.session.retire()
+        if was_full or self._dispatcher.queue:
+            self.wakeup.set()
 
     def _on_short_replies(
         self, frame: pb.BurstReplyFrame, data: list[Bytes], calls: list[Pending[Any]]
     ) -> None:
-        infos, count = self._pump.outputs, len(calls)
+        infos, count = self._dispatcher.outputs, len(calls)
         columns = []
         for position, shape in enumerate(split_shapes(frame.output_shapes.ranks_and_extents[:])):
             block = np.ndarray(
@@ -188,17 +188,17 @@ class BurstStream:
                 raise from_status(reply.error)
             result = from_proto(ExecutionResult, reply.result)
             call.timing = result.timing
-            call.settle(result if call.raw else arrays_of(result, self._pump.outputs))
+            call.settle(result if call.raw else arrays_of(result, self._dispatcher.outputs))
         except HalError as error:
-            self._pump.fail(call, error.copy())
+            self._dispatcher.fail(call, error.copy())
 
 
 def _whole_call(call: Pending[Any], deadline_ns: int) -> list[bytes]:
     head = pb.BurstCall(id=call.id, release_memory_resource=call.release).SerializeToString()
-    fields = call.captured.fields
+    fields = call.encoded.fields
     if call.release is None:
         terms = pb.BurstExecuteWithConfigRequest(
-            deadline_ns=deadline_ns, memory_identifier_tokens=[-1] * call.captured.pool_count
+            deadline_ns=deadline_ns, memory_identifier_tokens=[-1] * call.encoded.pool_count
         ).SerializeToString()
         head += field_header(pb.BurstCall.EXECUTE_FIELD_NUMBER, len(terms) + len(fields)) + terms
     return [field_header(pb.BurstFrame.CALLS_FIELD_NUMBER, len(head) + len(fields)), head, fields]

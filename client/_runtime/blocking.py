@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import grpc
 
+from nnhal.client._runtime.base import Metadata
+from nnhal.client._runtime.promise import unavailable
 from nnhal.client.endpoint import Endpoint
-from nnhal.client.promise import unavailable
-from nnhal.client.runtime import Metadata
 from nnhal.protos.status import from_grpc
 
 T = TypeVar("T")

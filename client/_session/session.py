@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
+from nnhal.client._runtime.base import Runtime
+from nnhal.client._runtime.promise import AutoResetEvent, Promise, time_left, unavailable
 from nnhal.client.endpoint import Endpoint
-from nnhal.client.promise import Doorbell, Promise, time_left, unavailable
-from nnhal.client.runtime import Runtime
 from nnhal.hal import ErrorStatus, ExecutionResult, HalError
 from nnhal.hal.errors import NotFoundError
 from nnhal.hal.serde import from_proto
@@ -35,8 +35,8 @@ class Submission:
         self.result: Promise[ExecutionResult] = Promise()
 
 
-class Link:
-    """Once retired, by a loss or at the server's wish, a link takes no new work and closes when idle."""
+class Session:
+    """Once retired, by a loss or at the server's wish, a session takes no new work and closes when idle."""
 
     def __init__(self, runtime: Runtime, endpoint: Endpoint) -> None:
         self.runtime = runtime
@@ -49,20 +49,20 @@ class Link:
         )  # objects that could not be made again elsewhere
         self.on_retire: set[Callable[[], None]] = set()
         self.ended: Promise[None] = Promise()
-        self._session: Promise[str] = Promise()
+        self._handle: Promise[str] = Promise()
         self._users: set[object] = set()
         self._commands: collections.deque[bytes] = collections.deque()
         self._submissions: dict[str, Submission] = {}
         self._fence_numbers = itertools.count()
-        self._bell = Doorbell(runtime)
+        self._wakeup = AutoResetEvent(runtime)
         self._closing = False
 
     async def open(self, deadline: float) -> None:
         self.runtime.spawn(self._keep_session())
         try:
-            if not await self._session.settled(self.runtime, deadline):
+            if not await self._handle.settled(self.runtime, deadline):
                 raise unavailable("it did not answer in time")
-            self._in_session = (*self.metadata, ("nnhal-session", self._session.unwrap()))
+            self._in_session = (*self.metadata, ("nnhal-session", self._handle.unwrap()))
         except BaseException:
             await self.channel.close()
             raise
@@ -75,7 +75,7 @@ class Link:
 
     def retire(self) -> None:
         self.usable = False
-        self._bell.ring()
+        self._wakeup.set()
         for callback in list(self.on_retire):
             callback()
 
@@ -108,7 +108,7 @@ class Link:
 
     def submit(self, execute: bytes) -> Submission:
         """Takes a serialized ExecuteFencedWithConfigRequest, and does not wait."""
-        submission = Submission(f"{self._session.unwrap()}/{next(self._fence_numbers)}")
+        submission = Submission(f"{self._handle.unwrap()}/{next(self._fence_numbers)}")
         head = pb.Submission(fence=submission.fence).SerializeToString()
         head += field_header(pb.Submission.EXECUTE_FIELD_NUMBER, len(execute))
         command = b"".join(
@@ -145,11 +145,11 @@ class Link:
         finally:
             self._users.discard(user)
             if not self.usable:
-                self._bell.ring()
+                self._wakeup.set()
 
     def _send(self, command: bytes) -> None:
         self._commands.append(command)
-        self._bell.ring()
+        self._wakeup.set()
 
     async def _keep_session(self) -> None:
         error = unavailable("the server ended the session")
@@ -160,7 +160,7 @@ class Link:
         except HalError as failure:
             error = failure.copy()
         finally:
-            self._session.settle(error)
+            self._handle.settle(error)
             self.ended.settle(None)
             self.retire()
             for fence in list(self._submissions):
@@ -177,14 +177,14 @@ class Link:
                 return self._commands.popleft()
             if not (self.usable or self._users or self._submissions):
                 break
-            await self._bell.wait()
+            await self._wakeup.wait()
         return None
 
     def _on_event(self, data: bytes) -> None:
         event = pb.SessionEvent.FromString(data)
         if event.opened:
             self.max_message_bytes = event.max_message_bytes
-            self._session.settle(event.opened)
+            self._handle.settle(event.opened)
         elif submission := self._submissions.get(event.accepted):
             submission.accepted.settle(None)
         elif event.outcome.HasField("error"):
@@ -194,7 +194,7 @@ class Link:
         elif event.move == pb.MOVE_REASON_SHUTDOWN or (event.move and not self.pins):
             self.retire()
         if not self.usable:
-            self._bell.ring()
+            self._wakeup.set()
 
     def _fail_submission(self, fence: str, error: HalError) -> None:
         if submission := self._submissions.pop(fence, None):

@@ -1,0 +1,1 @@
+"""What carries a burst's calls: their queue, their stream, their deadlines and their pace."""

@@ -1,0 +1,1 @@
+"""Tensors and requests, to and from the bytes on the wire."""
