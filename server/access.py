@@ -38,7 +38,7 @@ class Access:
         self._settings = settings
         self._tokens = self._certificates = None
         if settings.tokens:
-            self._tokens = _Watched([settings.tokens], lambda data: parse_tokens(data.decode()))
+            self._tokens = _TokensFile(Path(settings.tokens))
         if settings.tls_cert:
             files = [settings.tls_cert, settings.tls_key, settings.tls_client_ca]
             self._certificates = _Watched([file for file in files if file], self._configure_tls)
@@ -58,7 +58,7 @@ class Access:
             scheme, _, token = metadata.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer":
                 raise UnauthenticatedError("the server needs a bearer token: pass token= or set NNHAL_TOKEN")
-            if not (name := self._tokens.value.get(fingerprint(token))):
+            if not (name := self._tokens.names.get(fingerprint(token))):
                 raise UnauthenticatedError("the server does not know this token")
             return name
         if self._settings.tls_client_ca:
@@ -104,6 +104,39 @@ def refuse_exposure(settings: Settings) -> None:
             *(["If a proxy in front ends TLS, pass --behind-tls-proxy instead."] if "TLS" in steps else []),
         ]
         raise invalid("\n".join(lines))
+
+
+class _TokensFile:
+    """Admits the tokens on the file's sound lines as last read, and so nobody while it cannot be read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._contents: bytes | None = None
+        self.names: dict[str, str] = {}
+        if faults := self._load():
+            raise invalid(f"cannot use {path}: {faults[0]}")
+
+    def reload(self) -> bool:
+        before = self._contents
+        faults = self._load()
+        if changed := self._contents != before:
+            log.info("reloaded %s", self._path)
+            if faults:
+                log.error("%s admits %d tokens, as %s", self._path, len(self.names), "; ".join(faults[:10]))
+        return changed
+
+    def _load(self) -> list[str]:
+        """The faults, if the contents are new."""
+        try:
+            contents = self._path.read_bytes()
+        except OSError as error:
+            self._contents, self.names = None, {}
+            return [f"it cannot be read: {error.strerror}"]
+        if contents == self._contents:
+            return []
+        self._contents = contents
+        self.names, faults = parse_tokens(contents)
+        return faults
 
 
 class _Watched(Generic[T]):

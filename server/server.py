@@ -5,7 +5,9 @@ import contextlib
 import dataclasses
 import socket
 import time
-from collections.abc import Iterator
+import urllib.parse
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import grpc
 
@@ -29,6 +31,7 @@ from nnhal.server.rpc.routing import Router, Servicer, window_bytes
 from nnhal.server.rpc.session import SessionServicer
 from nnhal.server.rpc.storage import BufferServicer, MemoryServicer
 from nnhal.server.settings import MB, Settings
+from nnhal.server.unix_socket import listening_at
 
 SERVICERS: list[type[Servicer]] = [
     DeviceServicer,
@@ -43,6 +46,10 @@ SERVICERS: list[type[Servicer]] = [
 ]
 # Streams that have been silent for this long while draining have nothing more to send.
 _QUIET_SECONDS = 0.3
+# When no call has come for this long, none is waiting inside gRPC either.
+_LULL_SECONDS = 0.1
+_LAST_CALL_SECONDS = 2.0  # for which a draining server still takes calls that come without a lull
+_TICK_SECONDS = 0.02
 
 
 class Server:
@@ -66,6 +73,7 @@ class Server:
         for servicer in (*servicers, self._kserve, self._health, ReflectionServicer(services)):
             self._router.add(self._grpc, servicer)
         self._probed: grpc.aio.Server | None = None
+        self._socket_files = contextlib.ExitStack()
         self._reloading = asyncio.create_task(self._access.keep_current(self._router.end_revoked_streams))
 
     async def start(self) -> None:
@@ -73,7 +81,7 @@ class Server:
         settings = self.settings
         named = find_named_models(settings)
         self._kserve.versions = {name: version_of(name, path) for name, path in named.items()}
-        self.address = _bind(self._grpc, settings.listen, self._access.credentials())
+        self.address = self._bind(self._grpc, settings.listen, self._access.credentials())
         if settings.health_listen:
             await self._serve_probes(_on_loopback(settings.health_listen))
         if settings.metrics_listen:
@@ -101,20 +109,28 @@ class Server:
         self._health.report(ready=False)
         await asyncio.sleep(self.settings.drain_delay)
         self._draining.set()
-        stopping = asyncio.create_task(self._grpc.stop(self.settings.drain_timeout))
-        quiet_since, done_before = time.monotonic(), None
-        while not stopping.done() and time.monotonic() - quiet_since < _QUIET_SECONDS:
-            await asyncio.wait([stopping], timeout=0.02)
-            done = [model.last_finished for model in self.device.statistics.models.values()]
-            if self._router.calls_in_flight or self.device.scheduler.waiting or done != done_before:
-                quiet_since, done_before = time.monotonic(), done
+        timeout = self.settings.drain_timeout
+        last_call = min(_LAST_CALL_SECONDS, timeout / 2)
+        asyncio.get_running_loop().call_later(last_call, self._router.stop_admitting)
+        endings = [self._stop_in_a_lull(), _until_unchanged(self._progress, _QUIET_SECONDS)]
+        await asyncio.wait(map(asyncio.create_task, endings), timeout=timeout, return_when="FIRST_COMPLETED")
 
-    async def close(self) -> None:
+    def close(self) -> None:
+        """Connections end with the process: that gives calls UNAVAILABLE, where gRPC would cancel them."""
         self._reloading.cancel()
-        await self._grpc.stop(None)
-        if self._probed:
-            await self._probed.stop(None)
+        self._socket_files.close()
         self.device.close()
+
+    async def _stop_in_a_lull(self) -> None:
+        """Closes the port and sends GOAWAY. gRPC then cancels every call that it has not yet handed over."""
+        await _until_unchanged(lambda: self._router.arrivals, _LULL_SECONDS)
+        await self._grpc.stop(self.settings.drain_timeout)
+
+    def _progress(self) -> object:
+        """Changes for as long as there is work."""
+        if self._router.calls_in_flight or self._router.unsent_replies or self.device.scheduler.waiting:
+            return time.monotonic()
+        return [model.last_finished for model in self.device.statistics.models.values()]
 
     async def _serve_probes(self, address: str) -> None:
         """Kubernetes and HAProxy probe in clear, and with no certificate."""
@@ -122,31 +138,42 @@ class Server:
             options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 4096)]
         )
         Router(self.device, self._access).add(self._probed, self._health)
-        _bind(self._probed, address)
+        self._bind(self._probed, address)
         await self._probed.start()
+
+    def _bind(
+        self, server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None = None
+    ) -> str:
+        """The address, with the port that was chosen."""
+
+        def add_port(place: str) -> int:
+            return (
+                server.add_secure_port(place, credentials) if credentials else server.add_insecure_port(place)
+            )
+
+        if address.startswith("unix:"):
+            path = Path(urllib.parse.unquote(address.removeprefix("unix:")))
+            with _explaining(address):
+                self._socket_files.enter_context(listening_at(path, add_port))
+            return address
+        with _listening_on(address) as (name, port):
+            # gRPC would only say that it failed, and not why.
+            family, _, _, _, place = socket.getaddrinfo(name.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+            socket.create_server(place, family=family).close()
+            return f"{name}:{add_port(address)}"
+
+
+async def _until_unchanged(observe: Callable[[], object], seconds: float) -> None:
+    """Counts ticks rather than time, so that a stalled process does not pass for a quiet one."""
+    ticks, seen = 0, observe()
+    while ticks * _TICK_SECONDS < seconds:
+        await asyncio.sleep(_TICK_SECONDS)
+        before, seen = seen, observe()
+        ticks = ticks + 1 if seen == before else 0
 
 
 def _on_loopback(address: str) -> str:
     return f"127.0.0.1:{address}" if address.isdecimal() else address
-
-
-def _bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None = None) -> str:
-    """The address, with the port that was chosen."""
-
-    def add_port() -> int:
-        return (
-            server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
-        )
-
-    if address.startswith("unix:"):
-        with _explaining(address):
-            add_port()
-        return address
-    with _listening_on(address) as (name, port):
-        # gRPC would only say that it failed, and not why.
-        family, _, _, _, place = socket.getaddrinfo(name.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(place, family=family).close()
-        return f"{name}:{add_port()}"
 
 
 @contextlib.contextmanager
@@ -169,7 +196,15 @@ def _explaining(address: str) -> Iterator[None]:
 
 
 def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
+    # gRPC cancels calls once too many wait to be handed over. So a connection may open enough to be told of
+    # --max-calls, its client holds back any more, and there is room for several such connections.
+    streams = min(settings.max_calls + 1024, 2**28)
+    backlog = max(4 * streams, 65_536)
     return [
+        ("grpc.max_concurrent_streams", streams),
+        ("grpc.server.max_pending_requests", backlog),
+        ("grpc.server.max_pending_requests_hard_limit", backlog),
+        ("grpc.server_max_unrequested_time_in_server", 86_400),  # seconds; calls have their own deadlines
         ("grpc.so_reuseport", 0),  # a second server on the port must fail, not share its calls
         ("grpc.max_receive_message_length", settings.max_message_mb * MB),
         ("grpc.max_allowed_incoming_connections", settings.max_connections),

@@ -52,7 +52,7 @@ async def _serve(settings: Settings) -> None:
     await terminated.wait()
     log.info("draining")
     await server.drain()
-    await server.close()
+    server.close()
     beating.cancel()
     os._exit(0)  # a worker may be inside a native call, which nothing can interrupt
 

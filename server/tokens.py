@@ -18,14 +18,19 @@ def new_token(name: str) -> tuple[str, str]:
     return token, f"{name} sha256:{fingerprint(token)}\n"
 
 
-def parse_tokens(text: str) -> dict[str, str]:
-    """Callers' names by fingerprint. An error never quotes a line, which may hold a token by mistake."""
+def parse_tokens(data: bytes) -> tuple[dict[str, str], list[str]]:
+    """Callers' names by fingerprint, and what is wrong with the lines that admit nobody.
+
+    A fault never quotes its line, which may hold a token by mistake.
+    """
     names: dict[str, str] = {}
-    for number, line in enumerate(text.splitlines(), 1):
-        if not (entry := line.partition("#")[0].strip()):
+    faults, ambiguous = [], set()
+    for number, line in enumerate(data.splitlines(), 1):
+        if not (entry := line.decode("utf-8-sig", "replace").partition("#")[0].strip()):
             continue
         if not (match := _LINE.fullmatch(entry)):
-            raise ValueError(f"line {number} is not `NAME sha256:HEX`, as `nnhal token` writes it")
-        if names.setdefault(match[2], match[1]) != match[1]:
-            raise ValueError(f"line {number} gives a token a second name")
-    return names
+            faults.append(f"line {number} is not `NAME sha256:HEX`, as `nnhal token` writes it")
+        elif names.setdefault(match[2], match[1]) != match[1]:
+            faults.append(f"line {number} gives a token a second name")
+            ambiguous.add(match[2])
+    return {token: name for token, name in names.items() if token not in ambiguous}, faults

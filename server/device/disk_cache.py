@@ -9,10 +9,12 @@ Files appear by rename and are checked when read, so a crash or tampering costs 
 import contextlib
 import logging
 import os
+import re
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from stat import S_ISREG
 
 from blake3 import blake3
 
@@ -25,6 +27,7 @@ log = logging.getLogger("nnhal")
 
 _BLOCK = 4096  # what even a tiny file occupies
 _ABANDONED_SECONDS = 3600
+_OWN_FILE = re.compile(r"[0-9a-f]{32}/([0-9a-f]{64}\.(model|token)|tmp\w{8}\.partial)")
 
 
 class DiskCache:
@@ -92,12 +95,14 @@ class DiskCache:
         self._unchecked += max(len(data), _BLOCK)
 
     def _evict(self) -> None:
-        """Keeps the most recently used files that fit the budget."""
+        """Keeps the most recently used files that fit the budget. Others' files neither count nor go."""
         self._unchecked = 0
         files = []
         for path in self._root.glob("*/*"):
             with contextlib.suppress(FileNotFoundError):
-                files.append((path.stat(), path))
+                stat = path.lstat()
+                if S_ISREG(stat.st_mode) and _OWN_FILE.fullmatch(f"{path.parent.name}/{path.name}"):
+                    files.append((stat, path))
         kept = 0
         for stat, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
             kept += max(stat.st_size, _BLOCK)

@@ -119,8 +119,11 @@ class _Traffic:
 
 class Router:
     def __init__(self, device: Device, access: Access) -> None:
+        self.arrivals = 0
         self.calls_in_flight = 0  # long-lived streams aside
+        self.unsent_replies: dict[asyncio.Task[Any], Lease] = {}  # the large ones
         self.failures: collections.Counter[tuple[str, str]] = collections.Counter()  # by method and code
+        self._admitting = True
         self._device = device
         self._access = access
         self._poller = Poller(device.settings.poll_us / 1e6, device.scheduler.workers)
@@ -131,6 +134,9 @@ class Router:
     def add(self, server: grpc.aio.Server, servicer: Servicer) -> None:
         handlers = {method.name: self._handler(servicer, method) for method in servicer.service.methods}
         server.add_registered_method_handlers(servicer.service.full_name, handlers)
+
+    def stop_admitting(self) -> None:
+        self._admitting = False
 
     def end_revoked_streams(self) -> None:
         for revocation, (context, metadata, name) in self._streams.items():
@@ -165,11 +171,14 @@ class Router:
             return await function(request, stream.origin if one_reply else stream)
 
         async def handle(_: object, context: Context) -> bytes | None:
+            self.arrivals += 1
             started, caller = time.monotonic(), self._anyone
             metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
             try:
                 if not public:
                     caller = self._device.caller(self._access.identify(context, metadata))
+                    if not self._admitting:
+                        raise HalError(ErrorStatus.DEVICE_UNAVAILABLE, "the server is shutting down")
                 if (traffic := self._traffic[caller]).calls >= most_calls:
                     message = f"the caller has {most_calls} calls open, the limit (--max-calls)"
                     raise HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
@@ -186,7 +195,7 @@ class Router:
                 if verbose:
                     log.debug("served", extra=_describe(method, metadata, caller, started))
                 self._poller.answered()
-                return _serialize(reply, caller) if one_reply else None
+                return self._serialize(reply, caller) if one_reply else None
             except grpc.aio.BaseError:
                 raise  # the peer left
             except Exception as error:
@@ -240,6 +249,14 @@ class Router:
         finally:
             del self._streams[revocation]
 
+    def _serialize(self, reply: Message | bytes, caller: Caller) -> bytes:
+        data = reply if isinstance(reply, bytes) else reply.SerializeToString()
+        if len(data) > SMALL_BYTES and (task := asyncio.current_task()):
+            # The call's task ends once gRPC has sent the reply.
+            self.unsent_replies[task] = caller.account.reserve(len(data), "the reply")
+            task.add_done_callback(self.unsent_replies.pop)
+        return data
+
     def _failure(
         self, error: Exception, method: MethodDescriptor, extra: dict[str, dict[str, Any]]
     ) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str | bytes], ...]]:
@@ -262,14 +279,6 @@ class Router:
 def window_bytes(settings: Settings) -> int:
     """How much of a call gRPC takes in before it is asked for."""
     return max(settings.max_message_mb // 32, 1) * MB
-
-
-def _serialize(reply: Message | bytes, caller: Caller) -> bytes:
-    data = reply if isinstance(reply, bytes) else reply.SerializeToString()
-    if len(data) > SMALL_BYTES and (task := asyncio.current_task()):
-        lease = caller.account.reserve(len(data), "the reply")
-        task.add_done_callback(lambda _: lease)  # the call's task ends once gRPC has sent it
-    return data
 
 
 def _describe(

@@ -1,3 +1,5 @@
+import codecs
+import contextlib
 import os
 import re
 import stat
@@ -12,14 +14,17 @@ import pytest
 import trustme
 from click.testing import CliRunner
 from google.protobuf.descriptor import FieldDescriptor
+from hypothesis import given
+from hypothesis import strategies as st
 
 from nnhal.cli.main import main
 from nnhal.client import Tls, aio, connect
 from nnhal.client.endpoint import Endpoint
 from nnhal.hal import HalError
 from nnhal.hal.serde import to_proto
-from nnhal.server.access import refuse_exposure
+from nnhal.server.access import Access, refuse_exposure
 from nnhal.server.settings import Settings
+from nnhal.server.tokens import fingerprint, parse_tokens
 from tests.networks import adder
 from tests.server.specimens import METHODS, SERVICES, Wire, X, request_of, specimens
 from tests.server.watching import Watched
@@ -180,14 +185,45 @@ def test_tokens_reload_and_revoking_one_ends_its_streams(server):
     ):
         kept = alice.upload(X)
         burst = dave.prepare(adder()).burst()
-        file.write_text(before + "a-secret-pasted-by-mistake\n")
-        eventually(lambda: server.records("error"))
-        np.testing.assert_array_equal(burst.run(X), [X + 1])
-        file.write_text(before)
+        file.write_text("a-secret-pasted-by-mistake\n" + before)
         with pytest.raises(HalError, match="token"):
             eventually(lambda: not burst.run(X))
+        assert "line 1 is not" in server.records("error")[-1]["message"]
+        file.write_text(before)
         np.testing.assert_array_equal(alice.prepare(adder()).run(kept), [X + 1])
     assert "pasted" not in server.log.read_text()
+
+
+def test_a_missing_tokens_file_admits_nobody_until_it_is_back(tmp_path):
+    def admitted():
+        with contextlib.suppress(grpc.RpcError):
+            return wire.send("IDevice/getType", b"")
+        return False
+
+    token, file = issue(tmp_path, "alice"), tmp_path / "tokens"
+    with Served(tokens=file) as server, Wire(server.target, token) as wire:
+        assert admitted()
+        file.rename(tmp_path / "away")
+        eventually(lambda: not admitted())
+        (tmp_path / "away").rename(file)
+        eventually(admitted)
+
+
+@given(st.binary(), st.sampled_from([b"\n", b"\r\n"]), st.sampled_from([b"", codecs.BOM_UTF8]))
+def test_whatever_is_on_other_lines_a_token_has_just_its_own(junk, newline, mark):
+    alice, bob, carol = (fingerprint(name).encode() for name in ("alice", "bob", "carol"))
+    lines = [b"alice sha256:" + alice, junk, b"# caf\xe9 \x0cbob sha256:" + bob]
+    lines += [b"carol sha256:" + carol, b"mallory sha256:" + carol]
+    names, faults = parse_tokens(mark + newline.join(lines))
+    assert names == {fingerprint("alice"): "alice"}
+    assert "second name" in faults[-1]
+
+
+def test_a_faulty_tokens_file_stops_the_start(tmp_path):
+    (tmp_path / "tokens").write_text("# callers\nalice sha256:12\n")
+    for name, message in {"tokens": "line 2 is not", "absent": "No such file"}.items():
+        with pytest.raises(HalError, match=message):
+            Access(Settings(tokens=str(tmp_path / name)))
 
 
 def test_secrets_stay_out_of_logs_errors_and_process_listings(server):

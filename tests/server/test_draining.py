@@ -1,5 +1,7 @@
+import contextlib
 import signal
 import subprocess
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,12 +12,13 @@ from click.testing import CliRunner
 from nnhal.cli.main import main
 from nnhal.client import connect
 from nnhal.hal import HalError
+from nnhal.protos.kserve.inference_pb2_grpc import GRPCInferenceServiceStub
 from tests.networks import adder
 from tests.server.hazards import HARMFUL, hazard, with_hazards
 from tests.server.specimens import Wire, X, request_of
 from tests.server.traffic import Traffic
 from tests.server.watching import Watched, free_port
-from tests.servers import NNHAL, eventually
+from tests.servers import NNHAL, Served, eventually
 
 SERVING, NOT_SERVING = 1, 2
 
@@ -82,3 +85,53 @@ def test_under_load_connections_age_and_a_restart_loses_nothing(tmp_path):
         server.start()
         traffic.progress()
     assert {record["level"] for record in server.records()} == {"info"}
+
+
+@contextlib.contextmanager
+def inferring(folder, **flags):
+    """A server, and a function that starts a KServe call."""
+    adder().save(folder / "m.nnhal")
+    tensor = {"name": "x", "datatype": "FP32", "shape": X.shape}
+    request = request_of(
+        "GRPCInferenceService/ModelInfer", model_name="m", inputs=[tensor], raw_input_contents=[X.tobytes()]
+    )
+    with Served(models_dir=folder, **flags) as server, grpc.insecure_channel(server.target) as channel:
+        infer = GRPCInferenceServiceStub(channel).ModelInfer
+        infer(request)
+        yield server, lambda: infer.future(request, timeout=60)
+
+
+def backlog(server, start, count):
+    """Calls that all reach the server at once."""
+    serving = server.processes[1]
+    serving.suspend()
+    calls = [start() for _ in range(count)]
+    serving.resume()
+    return calls
+
+
+def codes(calls):
+    return Counter(call.code().name for call in calls)
+
+
+def test_thousands_of_calls_at_once_are_all_answered(tmp_path):
+    with inferring(tmp_path) as (server, start):
+        assert codes(backlog(server, start, 4000)) == {"OK": 4000}
+
+
+def test_sigterm_cancels_none_of_a_backlog(tmp_path):
+    with inferring(tmp_path) as (server, start):
+        calls = backlog(server, start, 600)
+        server.processes[1].terminate()
+        assert set(codes(calls)) <= {"OK", "UNAVAILABLE"}
+        assert calls[0].code() == grpc.StatusCode.OK
+
+
+def test_callers_that_never_pause_are_turned_away_and_not_cancelled(tmp_path):
+    def keep_calling(_):
+        return next(code for _ in range(10**5) if (code := start().code()) != grpc.StatusCode.OK)
+
+    with inferring(tmp_path, drain_timeout=1) as (server, start), ThreadPoolExecutor(8) as pool:
+        endings = pool.map(keep_calling, range(8))
+        assert server.stop() == 0
+        assert set(endings) == {grpc.StatusCode.UNAVAILABLE}

@@ -129,3 +129,21 @@ def test_a_directory_that_cannot_be_written_costs_only_the_cache(tmp_path):
     with embedded(cache_dir=tmp_path / "file/cache", log_level="error") as device:
         np.testing.assert_array_equal(device.prepare(adder()).run(X), [X + 1])
         assert device.prepare(adder()).from_cache
+
+
+def test_eviction_takes_only_the_caches_own_files(tmp_path):
+    cache = DiskCache(tmp_path, 2 * SIZE)
+    cache.store(CALLER, token_of(0), image_of(0))
+    [folder] = (tmp_path / "v1").iterdir()
+    (other := tmp_path / "v1/data").mkdir()
+    entry, abandoned = "0" * 64 + ".model", folder / "tmpabcd_123.partial"
+    foreign = [other / entry, other / abandoned.name, folder / "notes.model", folder / "film.partial"]
+    for path in (*foreign, abandoned):
+        path.write_bytes(bytes(3 * SIZE))
+        os.utime(path, (0, 0))
+    (folder / entry).mkdir()
+    os.utime(foreign[0], (2**32, 2**32))  # if it counted, it would leave room for nothing older
+    cache.store(CALLER, token_of(1), image_of(1))
+    assert all(path.exists() for path in (*foreign, folder / entry))
+    assert not abandoned.exists()
+    assert [bool(stored(cache, token_of(number))) for number in (0, 1)] == [False, True]
