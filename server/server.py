@@ -202,6 +202,7 @@ def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
     backlog = max(4 * streams, 65_536)
     return [
         ("grpc.max_concurrent_streams", streams),
+        ("grpc.http.overload_protection", 0),  # it counts ended calls too, and so refuses clients that comply
         ("grpc.server.max_pending_requests", backlog),
         ("grpc.server.max_pending_requests_hard_limit", backlog),
         ("grpc.server_max_unrequested_time_in_server", 86_400),  # seconds; calls have their own deadlines

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from benchmarks.proxy import Proxy
 from nnhal.cli.main import main
 from nnhal.client import connect
-from nnhal.hal import HalError
+from nnhal.hal import HalError, ModelBuilder
 from nnhal.protos.kserve.inference_pb2_grpc import GRPCInferenceServiceStub
 from tests.networks import adder
 from tests.server.hazards import HARMFUL, hazard, with_hazards
@@ -135,3 +136,18 @@ def test_callers_that_never_pause_are_turned_away_and_not_cancelled(tmp_path):
         endings = pool.map(keep_calling, range(8))
         assert server.stop() == 0
         assert set(endings) == {grpc.StatusCode.UNAVAILABLE}
+
+
+def test_sigterm_waits_for_a_large_reply_to_leave(tmp_path):
+    b, column = ModelBuilder(), np.ones((2**20, 1), np.float32)
+    b.build(b.add(b.input("x", X.shape), column)).save(tmp_path / "m.nnhal")
+    with (
+        Served(models_dir=tmp_path) as server,
+        Proxy(server.target, megabits=80) as proxy,
+        connect(proxy.target) as device,
+        ThreadPoolExecutor() as pool,
+    ):
+        result = pool.submit(device.open("m").run, X)
+        eventually(lambda: proxy.bytes_to_client > 2**16)
+        assert server.stop() == 0
+        np.testing.assert_array_equal(result.result(), [X + column])
