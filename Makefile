@@ -38,6 +38,10 @@ test-onnx: $(READY)  ## Run all of ONNX's node tests, and MiniLM (a 90 MB downlo
 test-litert: $(READY)  ## Try thousands of damaged .tflite files, random operands and random lowerings
 	$(BIN)/pytest -q -m slow tests/hal/tflite tests/server/kernels/litert
 
+.PHONY: test-batching
+test-batching: $(READY)  ## Compare stacked and single runs of random graphs, both operator suites and MiniLM
+	$(BIN)/pytest -q -m slow tests/server/kernels/batching
+
 .PHONY: operators
 operators: $(READY)  ## Regenerate docs/operators.md
 	$(BIN)/python -m docs.operator_reference > docs/operators.md

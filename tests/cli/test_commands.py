@@ -86,6 +86,8 @@ def test_info(nnhal):
     described = nnhal("info", "named.nnhal").stdout
     assert "evil\\x1b[2J: float32[?, 4]" in described
     assert "litert: RELU" in described
+    assert "batching    yes" in described
+    assert "batching    no: input 'x' is float32[1, 4]" in nnhal("info", "adder.nnhal").stdout
     assert "nnhal.tensor" in nnhal("info").stdout
 
 
