@@ -367,3 +367,32 @@ class LiteRtGraph(RandomGraph):
         return self.op(
             "ADD", [x, self.op("FILL", [self.vector(extents), value], len(shape))], len(shape), "Add"
         )
+
+    def step_select(self, x, shape):
+        y, other = self.other()
+        positive = self.op("GREATER", [y, self.constant(np.float32(0))], len(other), dtype="bool")
+        inputs = [positive, x, self.op("NEG", [x], len(shape))]
+        return self.pick(
+            self.op("SELECT", inputs, len(shape)), self.op("SELECT_V2", inputs, max(len(shape), len(other)))
+        )
+
+    def step_split(self, x, shape):
+        inputs = [x, self.constant(self.pick([1, -1], [-1, 1])), self.constant(self.axis(len(shape)))]
+        parts = [self.g.tensor("float32", [-1] * len(shape)) for _ in range(2)]
+        return self.pick(*self.g.op("SPLIT_V", inputs, parts, "SplitV", numSplits=2))
+
+    def step_one_hot(self, x, shape):
+        axis, rank = self.constant(self.axis(len(shape))), len(shape)
+        largest = self.op("ARG_MAX", [x, axis], rank - 1, "ArgMax", "int32", outputType=2)
+        rest = [self.scalar(self.pick(4, self.extent(x, 0))), *map(self.constant, np.float32([1, 0]))]
+        return self.op("ONE_HOT", [largest, *rest], rank, "OneHot", axis=int(self.rng.integers(-1, rank)))
+
+    def step_repeat(self, x, shape):
+        counts = self.vector([self.pick(1, 1, 2, self.extent(self.other()[0], 0)) for _ in shape])
+        source = self.pick(x, self.constant(self.weights(*[1] * len(shape))))
+        return self.op(self.pick("TILE", "BROADCAST_TO"), [source, counts], len(shape))
+
+    def step_transpose_conv(self, x, shape):
+        extents = [self.pick(4, self.extent(x, 0), self.extent(x, 0)), *shape[1:-1], 2]
+        inputs = [self.vector(extents), self.constant(self.weights(2, 2, 2, shape[-1])), x]
+        return self.op("TRANSPOSE_CONV", inputs, 4, "TransposeConv", strideW=1, strideH=1)
