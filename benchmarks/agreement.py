@@ -3,6 +3,7 @@
 import statistics
 
 from benchmarks import triton
+from benchmarks.loads import run_without_errors
 from benchmarks.race.workloads import WORKLOADS
 from nnhal.client.load import Load, LoadTester, Workload
 
@@ -19,7 +20,7 @@ def main() -> None:
             with LoadTester(peer.target, Workload("mobilenet", protocol)) as tester:
                 laps = [
                     (
-                        tester.run(LOAD).throughput,
+                        run_without_errors(tester, LOAD).throughput,
                         triton.perf_analyzer(
                             peer.target, "mobilenet", *flags, in_flight=LOAD.in_flight, seconds=LOAD.duration
                         ),

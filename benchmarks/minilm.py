@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
+from benchmarks.loads import run_without_errors
 from benchmarks.proxy import Proxy
 from nnhal.client import connect, embedded
 from nnhal.client.load import Load, LoadTester, Workload
@@ -56,7 +57,10 @@ def batching(path: Path) -> None:
             for size in (0, CALLERS)
         )
         with plain, stacked:
-            laps = [(stacked.run(load).throughput, plain.run(load).throughput) for _ in range(ROUNDS)]
+            laps = [
+                [run_without_errors(each, load).throughput for each in (stacked, plain)]
+                for _ in range(ROUNDS)
+            ]
     ours, base = map(statistics.median, zip(*laps, strict=True))
     show(f"16 tokens, {CALLERS} callers: with max_batch={CALLERS} and without, per second", ours, base)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import cv2
 
 from benchmarks import triton
+from benchmarks.loads import run_without_errors
 from benchmarks.proxy import Proxy
 from benchmarks.race.workloads import MODELS, PAYLOADS, WORKLOADS
 from nnhal.client import Preprocess, embedded
@@ -55,14 +56,14 @@ def cameras(server: str, target: str, workload: Workload) -> None:
         for trouble, (factor, mishap) in TROUBLES.items():
             load = Load(rate=factor * CAMERAS * FRAMES_A_SECOND, poisson=True, **PACE)
             result = with_mishap(tester, proxy, load, mishap)
-            figures = map(figure, [result.throughput, *map(result.latency_ms.get, ("p50", "p99"))])
+            figures = [figure(result.throughput), *map(result.latency_text, ("p50", "p99"))]
             cells = [trouble, server, f"{1 - result.error_share:.1%}", *figures, str(result.retries)]
             print("|", " | ".join(cells), "|", flush=True)
 
 
 def echo_ms(target: str, workload: Workload) -> float:
     with across_the_link(target, workload) as (tester, _):
-        return tester.run(Load(in_flight=1, duration=1.0, warmup=0.2)).latency_ms["p50"]
+        return run_without_errors(tester, Load(in_flight=1, duration=1.0, warmup=0.2)).latency_ms["p50"]
 
 
 def main() -> None:

@@ -40,7 +40,8 @@ def show(name: str, server: str, peak: float, result: Result) -> None:
         server += " (it crashed)"
     elif result.generator_limit:
         server += " (the generator was the limit)"
-    times = [each.get(p) for each in (result.latency_ms, result.failure_ms) for p in ("p50", "p99")]
+    answers = [result.latency_text(name) for name in ("p50", "p99")]
+    failures = [figure(result.failure_ms.get(name)) for name in ("p50", "p99")]
     cells = [
         WORKLOADS[name].title,
         server,
@@ -48,7 +49,7 @@ def show(name: str, server: str, peak: float, result: Result) -> None:
         figure(result.throughput),
         f"{result.throughput / peak:.0%}",
     ]
-    print("|", " | ".join([*cells, *map(figure, times)]), "|", flush=True)
+    print("|", " | ".join([*cells, *answers, *failures]), "|", flush=True)
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+from benchmarks.loads import run_without_errors
 from benchmarks.race.workloads import MODELS, WORKLOADS
 from nnhal.client import Blocking, Device, embedded
 from nnhal.client.load import Load, LoadTester, Workload
@@ -47,8 +48,8 @@ def quiet_and_busy(
     with LoadTester(target, Workload(WORKLOADS[name].path, priority=priority)) as tester:
 
         def p99() -> float:
-            result = tester.run(load)
-            assert not result.errors, result.errors
+            result = run_without_errors(tester, load)
+            assert "p99" not in result.unsupported
             return result.latency_ms["p99"]
 
         quiet, busy = [], []
@@ -68,7 +69,7 @@ def under_low_priority_work(device: Device[Blocking], name: str) -> None:
     saturate, laps = Load(in_flight=32, duration=4.0, warmup=0), []
     with LoadTester(device.target, Workload(WORKLOADS["mobilenet"].path, priority=Priority.LOW)) as low:
         quiet, busy = quiet_and_busy(
-            device.target, name, Priority.HIGH, lambda: laps.append(low.run(saturate))
+            device.target, name, Priority.HIGH, lambda: laps.append(run_without_errors(low, saturate))
         )
     one = statistics.median(lap.split_ms.device for lap in laps)
     show(name, "LOW MobileNet, 32 in flight", quiet, busy, quiet + 2 * one, "plus two LOW executions")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import functools
+import itertools
 import re
 import signal
 import time
@@ -19,15 +20,20 @@ from nnhal.cli.main import printable
 from nnhal.cli.options import ServerOptions, server_options
 from nnhal.client import embedded
 from nnhal.client.endpoint import Endpoint
-from nnhal.client.load import PROTOCOLS, Bounds, Load, LoadTester, Result, Workload, search_rate
-from nnhal.client.load.report import COLUMNS, Report, cells, remarks
+from nnhal.client.load import PROTOCOLS, Bounds, Load, LoadTester, Result, Workload, run_trial, search_rate
+from nnhal.client.load.bounds import Outcome
+from nnhal.client.load.plan import LONGEST_RUN
+from nnhal.client.load.report import COLUMNS, FOOTNOTE, GROUPS, Report, remarks
 from nnhal.client.load.results import figure
 from nnhal.client.load.tally import Tally
+from nnhal.client.load.trials import MAX_DURATION
 from nnhal.hal import Priority
 
 _MISSED_BOUND, _INTERRUPTED = 3, 130
 _SWEEP = (1, 8, 64)
 _SECONDS_IN = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_WIDTHS = (14, 9, 8, 9, 7, 7, 7, 7, 7, 7, 7, 8, 7, 7, 9)  # of COLUMNS
+_COLOURS = {Outcome.PASS: "green", Outcome.UNPROVEN: "yellow", Outcome.FAIL: "red"}
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
@@ -73,6 +79,13 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 @click.option("--on-off", type=(_time, _time), metavar="ON OFF", help="Sends for a time, rests, and repeats.")
 @click.option("--find-rate", is_flag=True, help="Finds the highest rate that meets --max-p99.")
 @click.option("--duration", "-d", type=_time, default="5s", metavar="TIME", help="Of each load.")
+@click.option(
+    "--max-duration",
+    type=_time,
+    default=f"{MAX_DURATION:g}s",
+    metavar="TIME",
+    help="Of a load that needs more requests to settle --max-p99.",
+)
 @click.option("--warmup", type=_time, default="1s", metavar="TIME", help="Before each load, and not counted.")
 @click.option("--patience", type=_time, default="5s", metavar="TIME", help="For late sends and last replies.")
 @click.option("--connections", "-c", default=1, help="In all; at least one for each process.")
@@ -99,7 +112,7 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 @click.option("--max-p99", type=_milliseconds, metavar="TIME", help="A bound, such as 20ms.")
 @click.option("--min-throughput", type=click.FloatRange(min=0), metavar="R", help="A bound.")
 @click.option(
-    "--max-errors", type=click.FloatRange(0, 100), metavar="PERCENT", help="A bound; 1 with --max-p99."
+    "--max-errors", type=click.FloatRange(0, 100), metavar="PERCENT", help="A bound; 1 with any other."
 )
 @click.option("--json", "json_path", type=_OUTPUT, help="Writes the results here.")
 @click.option("--html", "html_path", type=_OUTPUT, help="Writes a report with plots here.")
@@ -109,7 +122,7 @@ def bench(
 ) -> None:
     """Load-test MODEL: a file, or the name of one of the server's models.
 
-    Exits with status 3 if a bound is missed. Ctrl-C reports what has been measured.
+    Exits with status 3 if a bound is missed or unproven. Ctrl-C reports what has been measured.
     """
     for path in (json_path, html_path):
         if path and not path.parent.is_dir():
@@ -121,29 +134,26 @@ def bench(
         settings=_settings(server, workload, loads[0], flags),
         bounds=_bounds(flags),
         searched=flags["find_rate"],
-        results=[],
+        max_duration=min(flags["max_duration"], LONGEST_RUN),
     )
-    with _endpoint(server, workload, model) as endpoint, LoadTester(endpoint, workload) as tester:
-        report.settings["request_bytes"] = tester.request_bytes
-        click.echo(
-            f"{report.model} on {endpoint.target}: {workload.protocol}, {tester.request_bytes:,} bytes in"
-        )
-        click.echo(f"{'':<26}{' latency, ms ':-^40}{'':<18}{' its mean, in parts ':-^32}")
-        _print_row([column.removesuffix(" ms") for column in COLUMNS])
-        try:
+    try:
+        with _endpoint(server, workload, model) as endpoint, LoadTester(endpoint, workload) as tester:
+            report.settings["request_bytes"] = tester.request_bytes
+            click.echo(
+                f"{report.model} on {endpoint.target}: {workload.protocol}, {tester.request_bytes:,} bytes in"
+            )
+            _print_headings()
             with _first_ctrl_c(tester.interrupt):
                 _measure(tester, loads, report, poisson=flags["poisson"])
-        finally:
-            if json_path and report.results:
-                json_path.write_text(report.to_json(), "utf-8")
-            if html_path and report.results:
-                html_path.write_text(report.to_html(), "utf-8")
-    if report.highest_rate:
-        click.echo(f"The highest rate within bounds is {figure(report.highest_rate)} a second.")
-    for miss in report.misses:
-        click.secho(f"Missed: {miss}", fg="red", err=True)
-    if tester.interrupted or report.misses:
-        raise SystemExit(_INTERRUPTED if tester.interrupted else _MISSED_BOUND)
+            report.finished = not tester.interrupted
+    finally:  # even with no results, or an earlier test's report would pass for this one's
+        if json_path:
+            json_path.write_text(report.to_json(), "utf-8")
+        if html_path:
+            html_path.write_text(report.to_html(), "utf-8")
+    _print_conclusion(report)
+    if report.misses:
+        raise SystemExit(_MISSED_BOUND if report.finished else _INTERRUPTED)
 
 
 def _workload(model: str, flags: dict[str, Any], *, private: bool) -> Workload:
@@ -189,6 +199,7 @@ def _settings(server: ServerOptions, workload: Workload, load: Load, flags: dict
         else None,
         "on_off": load.on_off and "{:g} s on, {:g} s off".format(*load.on_off),
         "duration": f"{load.duration:g} s after {load.warmup:g} s of warm-up",
+        "max_duration": None if flags["max_p99"] is None else f"{flags['max_duration']:g} s",
         "inputs": printable(", ".join(path.name for path in flags["input_files"])) or "random",
         "timeout": workload.timeout and f"{workload.timeout * 1e3:g} ms",
         "priority": workload.priority.name.lower(),
@@ -224,20 +235,17 @@ def _measure(tester: LoadTester, loads: Sequence[Load], report: Report, *, poiss
     def run(load: Load) -> Result:
         result = _run_with_progress(tester, load)
         if result.seconds:  # or it was interrupted while warming up
-            report.results.append(result)
-            _print_row(cells(result))
-            for remark in remarks(result):
-                click.secho(f"  {printable(remark)}", fg="yellow")
+            report.runs.append(result)
+            _print_result(report, result)
         return result
 
     if not report.searched:
         for load in loads:
             if not tester.interrupted:
-                run(load)
+                run_trial(run, load, report.bounds, report.max_duration)
     elif (rate := loads[0].rate or run(loads[0]).throughput) and not tester.interrupted:
-        search_rate(
-            run, dataclasses.replace(loads[0], in_flight=0, rate=rate, poisson=poisson), report.bounds
-        )
+        first = dataclasses.replace(loads[0], in_flight=0, rate=rate, poisson=poisson)
+        search_rate(run, first, report.bounds, report.max_duration)
 
 
 def _run_with_progress(tester: LoadTester, load: Load) -> Result:
@@ -264,9 +272,33 @@ def _run_with_progress(tester: LoadTester, load: Load) -> Result:
         return tester.run(load, show)
 
 
+def _print_headings() -> None:
+    widths = iter(_WIDTHS)
+    spans = [(title, sum(itertools.islice(widths, columns))) for title, columns in GROUPS]
+    rules = [
+        f" {title} ".center(width - 2, "-").rjust(width) if title else " " * width for title, width in spans
+    ]
+    click.echo("".join(rules).rstrip())
+    _print_row(COLUMNS)
+
+
+def _print_result(report: Report, result: Result) -> None:
+    _print_row(report.cells(result))
+    if verdict := report.verdict(result):
+        click.secho(f"  {'; '.join(verdict.reasons)}", fg=_COLOURS[verdict.outcome])
+    for remark in remarks(result):
+        click.secho(f"  {printable(remark)}", fg="yellow")
+
+
 def _print_row(row: Sequence[str]) -> None:
-    widths = (11, 8, 8, 8, 8, 8, 9, 9, 8, 8, 8, 8)
-    click.echo(
-        f"{row[0]:<15}"
-        + "".join(f" {cell:>{width - 1}}" for cell, width in zip(row[1:], widths, strict=True))
-    )
+    cells = [f" {cell:>{width - 1}}" for cell, width in zip(row[1:], _WIDTHS[1:], strict=True)]
+    click.echo(row[0].ljust(_WIDTHS[0]) + "".join(cells))
+
+
+def _print_conclusion(report: Report) -> None:
+    if any(result.unsupported for result in report.runs):
+        click.secho(FOOTNOTE, dim=True)
+    for miss in report.misses:
+        click.secho(f"Missed: {miss}", fg="red", err=True)
+    if conclusion := report.conclusion():
+        click.echo(conclusion)

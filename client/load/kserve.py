@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnhal.client._runtime.promise import AutoResetEvent, unavailable
-from nnhal.client.load.senders import Call, Sender, ServerTimes
+from nnhal.client.load.senders import Call, Sender, ServerTimes, incomplete
 from nnhal.hal import ErrorStatus, HalError, Priority, TensorInfo
 from nnhal.hal.errors import concerning
 from nnhal.hal.tensor import Array, dtype_named
@@ -28,6 +28,7 @@ class KServeSender(Sender):
             reply = pb.ModelMetadataResponse.FromString(
                 await self._call("ModelMetadata", request, _METADATA_SECONDS)
             )
+            self._output_count = len(reply.outputs)
             self.inputs = [
                 TensorInfo(
                     name=tensor.name,
@@ -66,7 +67,15 @@ class KServeSender(Sender):
         )
 
     async def _infer(self, sample: bytes, timeout: float | None) -> None:
-        await self._call("ModelInfer", _with_terms(sample, "", timeout), timeout)
+        data = await self._call("ModelInfer", _with_terms(sample, "", timeout), timeout)
+        if error := self._fault_in(pb.ModelInferResponse.FromString(data)):
+            raise error
+
+    def _fault_in(self, reply: pb.ModelInferResponse) -> HalError | None:
+        held = len(reply.raw_output_contents) or sum(
+            output.HasField("contents") or 0 in output.shape for output in reply.outputs
+        )
+        return incomplete(held, self._output_count) if held < self._output_count else None
 
     async def _call(self, method: str, request: bytes, timeout: float | None) -> bytes:
         return await self._channel.call(_SERVICE + method, request, timeout, self._endpoint.metadata)
@@ -130,7 +139,8 @@ class KServeStreamSender(KServeSender):
         reply = pb.ModelStreamInferResponse.FromString(data)
         tag = reply.infer_response.id or next(iter(self._unanswered), "")  # a failure may come with no id
         if call := self._unanswered.pop(tag, None):
-            call.settle(_error_of(reply.error_message) if reply.error_message else None)
+            failure = reply.error_message
+            call.settle(_error_of(failure) if failure else self._fault_in(reply.infer_response))
 
 
 def _with_terms(sample: bytes, tag: str, timeout: float | None) -> bytes:

@@ -75,6 +75,17 @@ class Load:
         times = (self.duration, self.warmup, self.patience, *(self.on_off or ()))
         require(all(0 <= each <= LONGEST_RUN for each in times), "times must be between 0 and a week")
 
+    @property
+    def traffic_seconds(self) -> float:
+        """Of the measured time."""
+        return self.traffic_until(self.warmup + self.duration) - self.traffic_until(self.warmup)
+
+    def traffic_until(self, elapsed: float) -> float:
+        """For how many of the first `elapsed` seconds traffic is on."""
+        on, off = self.on_off or (LONGEST_RUN, 0.0)
+        cycles, phase = divmod(elapsed, on + off)
+        return cycles * on + min(phase, on)
+
     def __str__(self) -> str:
         if self.in_flight:
             return f"{self.in_flight:,} in flight"

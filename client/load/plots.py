@@ -7,10 +7,12 @@ from typing import Any
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from nnhal.client.load.results import Bounds, Result, Split
+from nnhal.client.load.bounds import Bounds
+from nnhal.client.load.results import Result, Split
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _BLUE, _ORANGE, _RED, _GREEN, _GREY = "#0072b2", "#e69f00", "#d55e00", "#009e73", "#9aa3ad"
+_MOST_LEVEL_LABELS = 8
 _LATENCY_AXIS = {
     "title": "latency, ms",
     "type": "log",
@@ -28,7 +30,7 @@ def plots_of(results: Sequence[Result], bounds: Bounds) -> dict[str, str]:
         figure.update_layout(
             template="plotly_white",
             font={"family": "system-ui, sans-serif", "size": 12, "color": "#1f2933"},
-            margin={"l": 10, "r": 10, "t": 50 if figure is figures["timeline"] else 30, "b": 10},
+            margin={"l": 10, "r": 10, "t": 80 if figure is figures["timeline"] else 30, "b": 10},
             legend={
                 "orientation": "h",
                 "yref": "container",
@@ -52,9 +54,12 @@ def _curve(results: Sequence[Result], bounds: Bounds) -> Any:
             "yaxis": _LATENCY_AXIS,
         }
     )
+    repeats = len({(result.load.rate, result.load.in_flight) for result in results}) < len(results)
     for name, colour in (("p50", _BLUE), ("p99", _ORANGE), ("p99.9", _GREY)):
         for at_a_rate in (False, True):
             if series := [result for result in results if bool(result.load.rate) == at_a_rate]:
+                shape = "circle" if at_a_rate else "square"
+                hollow = [name in each.unsupported or bounds.missed_by(each) for each in series]
                 figure.add_scatter(
                     x=[result.throughput for result in series],
                     y=[result.latency_ms.get(name) for result in series],
@@ -62,9 +67,9 @@ def _curve(results: Sequence[Result], bounds: Bounds) -> Any:
                     name=name,
                     showlegend=series[0] is results[0],
                     legendgroup=name,
-                    mode="lines+markers",
+                    mode="markers" if repeats else "lines+markers",
                     line_color=colour,
-                    marker={"size": 8, "symbol": "circle" if at_a_rate else "square"},
+                    marker={"size": 8, "symbol": [f"{shape}-open" if each else shape for each in hollow]},
                     hovertemplate="%{text}<br>%{x:,.0f} a second<br>%{y:,.3~f} ms",
                 )
     if bounds.p99_ms:
@@ -120,8 +125,9 @@ def _timeline(results: Sequence[Result]) -> Any:
                 **style,
             )
         end = offset + result.seconds
+        label = {"text": str(result.load), "textangle": -45 if len(results) > _MOST_LEVEL_LABELS else 0}
         figure.add_annotation(
-            x=(offset + end) / 2, y=1, yref="paper", yanchor="bottom", text=str(result.load), showarrow=False
+            label, x=(offset + end) / 2, y=1, yref="paper", yanchor="bottom", showarrow=False
         )
         if number % 2:
             figure.add_shape(

@@ -1,10 +1,9 @@
-"""What a load test found, and what it was required to find. The JSON report has these same fields."""
+"""What a load test found. The JSON report has these same fields, without the histograms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from nnhal.client.load.histogram import Histogram
 from nnhal.client.load.plan import Load
-
-_ERRORS_WITHIN_P99 = 0.01
 
 
 @dataclass(frozen=True)
@@ -39,15 +38,21 @@ class Result:
     load: Load
     seconds: float
     requests: int
+    offered_rate: float  # requests sent a second
     throughput: float  # successes a second
     latency_ms: dict[str, float]  # p50, p90, p99, p99.9 and max; empty if nothing succeeded
+    unsupported: list[str]  # those of them for which there were too few requests
     failure_ms: dict[str, float]  # the same for the time that failures took
     errors: dict[str, Errors]
+    warmup_failures: int
     retries: int
+    queue_growth_ms: float  # at a rate, how far the least latency rose from the first quarter to the last
     split_ms: Split | None
     generator_limit: str | None  # why the figures may describe the generator, and not the server
     interrupted: bool
     timeline: list[Moment]
+    successes: Histogram = field(repr=False)
+    failures: Histogram = field(repr=False)
 
     @property
     def failed(self) -> int:
@@ -57,29 +62,9 @@ class Result:
     def error_share(self) -> float:
         return self.failed / max(self.requests, 1)
 
-
-@dataclass(frozen=True, kw_only=True)
-class Bounds:
-    p99_ms: float | None = None
-    throughput: float | None = None
-    error_share: float | None = None  # with only a bound on p99, the 1% that it leaves
-
-    @property
-    def stated(self) -> bool:
-        return self != Bounds()
-
-    def missed_by(self, result: Result) -> list[str]:
-        if result.failed == result.requests:
-            return ["no request succeeded"]
-        misses = []
-        if self.p99_ms is not None and (p99 := result.latency_ms["p99"]) > self.p99_ms:
-            misses.append(f"p99 is {figure(p99)} ms, over {self.p99_ms:g} ms")
-        if self.throughput is not None and result.throughput < self.throughput:
-            misses.append(f"throughput is {figure(result.throughput)}/s, under {self.throughput:,g}/s")
-        allowed = _ERRORS_WITHIN_P99 if self.error_share is None and self.p99_ms else self.error_share
-        if allowed is not None and result.error_share > allowed:
-            misses.append(f"{figure(100 * result.error_share)}% of requests failed, over {100 * allowed:g}%")
-        return misses
+    def latency_text(self, percentile: str) -> str:
+        doubt = "?" if percentile in self.unsupported else ""
+        return figure(self.latency_ms.get(percentile)) + doubt
 
 
 def figure(value: float | None) -> str:

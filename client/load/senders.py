@@ -12,7 +12,7 @@ from nnhal.client.endpoint import Endpoint
 from nnhal.client.load.plan import Workload
 from nnhal.client.model import PreparedModel
 from nnhal.client.pending import Pending
-from nnhal.hal import HalError, TensorInfo, Timing
+from nnhal.hal import ErrorStatus, HalError, TensorInfo, Timing
 from nnhal.hal.serde import from_proto
 from nnhal.hal.tensor import Array
 from nnhal.protos.v1.prepared_model_pb2 import ExecuteRequest
@@ -33,6 +33,11 @@ class Call(Promise[Any]):
             self.settle(None)
         except HalError as error:
             self.settle(error.copy())
+
+
+def incomplete(outputs: int, expected: int) -> HalError:
+    """Quick, empty replies must not pass for work."""
+    return HalError(ErrorStatus.GENERAL_FAILURE, f"a reply held {outputs} of the model's {expected} outputs")
 
 
 class ServerTimes(NamedTuple):
@@ -108,6 +113,9 @@ class SingleSender(_NativeSender):
         first = await self._model._handle.current(deadline)
         try:
             reply = await self._model._execute("IPreparedModel/executeSynchronously", sample, deadline)
-            call.timing = from_proto(Timing, parse_outputs(ExecutionResult, reply)[0].timing)
+            result, outputs = parse_outputs(ExecutionResult, reply)
+            if len(outputs) < len(self._model.outputs):
+                raise incomplete(len(outputs), len(self._model.outputs))
+            call.timing = from_proto(Timing, result.timing)
         finally:
             call.resent = self._model._handle.latest is not first

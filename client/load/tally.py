@@ -6,19 +6,19 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-from hdrh.histogram import HdrHistogram
 
-from nnhal.client.load.plan import LONGEST_RUN, Load
-from nnhal.client.load.records import ROW, STATUS_NAMES, Finished
+from nnhal.client.load.histogram import Histogram, fewest_for
+from nnhal.client.load.plan import Load
+from nnhal.client.load.records import NOT_SENT, ROW, STATUS_NAMES, Finished
 from nnhal.client.load.results import Errors, Moment, Result, Split
 from nnhal.client.load.senders import ServerTimes
 from nnhal.hal import ErrorStatus
 from nnhal.hal.tensor import Array
 
-_PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 _MOST_MOMENTS = 200
 _SHORTEST_MOMENT = 0.1
 _BUSY = 0.85
+_FEWEST_FOR_A_TREND = 10
 _MESSAGES = {
     "NOT_SENT": "too many earlier requests were unanswered, or the generator fell behind",
     "NO_REPLY": "no reply had come when the test ended",
@@ -26,37 +26,27 @@ _MESSAGES = {
 }
 
 
-class _Histogram:
-    """Takes seconds and gives milliseconds."""
-
-    def __init__(self, digits: int) -> None:
-        self._counts = HdrHistogram(1, 4 * LONGEST_RUN * 10**6, digits)
-        self._steps = 2 ** math.ceil(math.log2(2 * 10**digits))
-
-    def add(self, seconds: Array) -> None:
-        # Values that will share a bucket are recorded together.
-        fraction, exponent = np.frexp(np.ceil(seconds * 1e6))
-        values, counts = np.unique(
-            np.ldexp(np.floor(fraction * self._steps) / self._steps, exponent), return_counts=True
-        )
-        for value, count in zip(values.astype(int).tolist(), counts.tolist(), strict=True):
-            self._counts.record_value(value, count)
-
-    def percentiles(self) -> dict[str, float]:
-        if not self._counts.get_total_count():
-            return {}
-        found = self._counts.get_percentile_to_value_dict(_PERCENTILES.values())
-        return {name: found[percentile] / 1e3 for name, percentile in _PERCENTILES.items()}
-
-
 class _Interval:
     def __init__(self) -> None:
-        self.latency = _Histogram(digits=2)
+        self.latency = Histogram()
         self.answered = self.failed = 0
 
 
+class _Quickest:
+    """The least latency among the successes that were due in a stretch of time."""
+
+    def __init__(self, start: float, end: float) -> None:
+        self._start, self._end = start, end
+        self.count, self.latency = 0, math.inf
+
+    def add(self, good: Array) -> None:
+        within = good[(good["due"] >= self._start) & (good["due"] < self._end)]
+        self.count += len(within)
+        self.latency = float((within["ended"] - within["due"]).min(initial=self.latency))
+
+
 class Tally:
-    """A request counts if it was due in the measured time, and towards throughput if it ended in it."""
+    """A request counts unless it ended in the warm-up; for throughput, if it ended in the measured time."""
 
     def __init__(self, load: Load, begin: float, timeout: float | None) -> None:
         self.load = load
@@ -65,10 +55,14 @@ class Tally:
         self.end = self.start + load.duration
         self.statuses: collections.Counter[int] = collections.Counter()
         self._timeout = timeout
-        self._latency, self._failures = _Histogram(digits=3), _Histogram(digits=3)
+        self._successes, self._failures, self._given_up = Histogram(), Histogram(), Histogram()
+        # A queue may build while traffic is on, so each stretch holds a whole cycle.
+        stretch = max(load.duration / 4, sum(load.on_off or ()))
+        self._opening = _Quickest(self.start, self.start + stretch)
+        self._closing = _Quickest(self.end - stretch, self.end)
         self._step = max(load.duration / _MOST_MOMENTS, _SHORTEST_MOMENT)
         self._intervals: dict[int, _Interval] = collections.defaultdict(_Interval)
-        self._answered = self._retries = self._timed = 0
+        self._offered = self._answered = self._warmup_failures = self._retries = self._timed = 0
         self._waited = self._round_trips = self._queued = self._on_device = 0.0
 
     @property
@@ -85,16 +79,20 @@ class Tally:
         if self._timeout:
             late = (rows["status"] == 0) & (rows["ended"] - rows["due"] > self._timeout)
             rows["status"][late] = ErrorStatus.MISSED_DEADLINE_TRANSIENT
-        self._add_to_timeline(rows[(rows["ended"] >= self.start) & (rows["ended"] < self.end)])
-        rows = rows[rows["due"] >= self.start]
+        self._warmup_failures += int(np.count_nonzero(rows["status"][rows["ended"] < self.start]))
+        rows = rows[rows["ended"] >= self.start]
+        self._add_to_timeline(rows[rows["ended"] < self.end])
+        self._offered += int(np.count_nonzero((rows["due"] >= self.start) & (rows["status"] != NOT_SENT)))
         status, latency = rows["status"].astype(int), rows["ended"] - rows["due"]
         codes, counts = np.unique(status, return_counts=True)
         self.statuses.update(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
         self._retries += int(rows["resent"].sum())
-        # With no deadline, what was given up on counts for the time that it had waited by then.
-        self._latency.add(latency[status == 0 if self._timeout else status <= 0])
+        self._successes.add(latency[status == 0])
         self._failures.add(latency[status != 0])
+        self._given_up.add(latency[status < 0])
         good = rows[status == 0]
+        self._opening.add(good)
+        self._closing.add(good)
         self._waited += float((good["sent"] - good["due"]).sum())
         self._round_trips += float((good["ended"] - good["sent"]).sum())
         timed = good[good["device_ns"] >= 0]
@@ -107,22 +105,37 @@ class Tally:
             STATUS_NAMES[code]: text for each in generators for code, text in each.messages.items()
         }
         errors = {STATUS_NAMES[code]: count for code, count in self.statuses.most_common() if code}
+        # With no deadline, what was given up on counts for the time that it had waited by then.
+        latency = self._successes if self._timeout else self._successes + self._given_up
+        percentiles, seconds = latency.percentiles(), max(self.end - self.start, 0.0)
         return Result(
             load=self.load,
-            seconds=max(self.end - self.start, 0.0),
+            seconds=seconds,
             requests=self.statuses.total(),
+            offered_rate=self._offered / max(seconds, 1e-3),
             throughput=self.throughput,
-            latency_ms=self._latency.percentiles(),
+            latency_ms=percentiles,
+            unsupported=[name for name in percentiles if len(latency) < fewest_for(name)],
             failure_ms=self._failures.percentiles(),
             errors={name: Errors(count, messages[name]) for name, count in errors.items()},
+            warmup_failures=self._warmup_failures,
             retries=self._retries,
+            queue_growth_ms=self._queue_growth_ms(),
             split_ms=self._split(
                 generators[0].server_times or ServerTimes(self._timed, self._queued, self._on_device)
             ),
             generator_limit=self._generator_limit(generators),
             interrupted=interrupted,
             timeline=self._timeline(),
+            successes=self._successes,
+            failures=self._failures,
         )
+
+    def _queue_growth_ms(self) -> float:
+        """A queue that empties now and then lets some request through at once."""
+        if not self.load.rate or min(self._opening.count, self._closing.count) < _FEWEST_FOR_A_TREND:
+            return 0.0
+        return 1e3 * max(self._closing.latency - self._opening.latency, 0.0)
 
     def _add_to_timeline(self, rows: Array) -> None:
         numbers = ((rows["ended"] - self.start) // self._step).astype(int)
@@ -155,7 +168,7 @@ class Tally:
     def _generator_limit(self, generators: Sequence[Finished]) -> str | None:
         busy, lateness = max(each.busy for each in generators), max(each.lateness for each in generators)
         mean_latency = (self._waited + self._round_trips) / max(self.statuses[0], 1)
-        kept_up = self.load.rate and self._answered >= 0.95 * self.statuses.total()
+        kept_up = self.load.rate and self._answered >= 0.95 * self.load.rate * self.load.traffic_seconds
         if busy >= _BUSY and not kept_up:
             return f"a client process used {busy:.0%} of a core"
         if lateness > max(1e-3, 0.25 * mean_latency):

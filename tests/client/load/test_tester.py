@@ -5,8 +5,9 @@ import psutil
 import pytest
 
 from benchmarks.proxy import Proxy
-from nnhal.client.load import PROTOCOLS, Load, LoadTester, Workload
+from nnhal.client.load import PROTOCOLS, Bounds, Load, LoadTester, Workload
 from nnhal.hal import HalError
+from tests.client.load.mock_server import mock_server
 from tests.networks import adder, heavy, row
 from tests.servers import Served
 
@@ -38,7 +39,8 @@ def test_each_protocol_at_a_fixed_number_in_flight_and_at_a_rate(server, protoco
     with LoadTester(server.target, Workload("adder", protocol, connections=2)) as tester:
         closed, paced = tester.run(brief(in_flight=4)), tester.run(brief(rate=100, warmup=0.095))
     assert closed.requests >= 4
-    assert paced.requests == 30
+    assert paced.offered_rate == pytest.approx(100)
+    assert 30 <= paced.requests <= 40  # with any of the warm-up that outlasted it
     for result in (closed, paced):
         assert not result.errors
         assert list(result.latency_ms.values()) == sorted(result.latency_ms.values())
@@ -105,6 +107,24 @@ def test_a_reset_shows_as_retries_or_errors(server, protocol):
     else:
         assert (result.retries, result.errors) == (4, {})
     assert result.split_ms.network >= 40
+
+
+def test_requests_that_hang_from_the_warm_up_fail_every_gate():
+    with mock_server(hanging=3) as target, LoadTester(target, Workload("m", "kserve")) as tester:
+        result = tester.run(brief(in_flight=4, warmup=0.2, patience=1))
+    assert result.errors["NO_REPLY"].count == 3
+    assert result.latency_ms["max"] >= 1300
+    for bounds in (Bounds(p99_ms=1e6), Bounds(throughput=0), Bounds(error_share=0.9)):
+        assert "3 of the requests were never answered" in bounds.missed_by(result)
+
+
+@pytest.mark.parametrize("protocol", ["kserve", "kserve-stream"])
+@pytest.mark.parametrize("data", ["raw", "typed", None])
+def test_a_reply_without_its_outputs_is_an_error(protocol, data):
+    with mock_server(data=data) as target, LoadTester(target, Workload("m", protocol)) as tester:
+        result = tester.run(brief(rate=100, duration=0.1))
+    assert (result.requests, result.failed) == (10, 0 if data else 10)
+    assert data or result.errors["GENERAL_FAILURE"].message == "a reply held 0 of the model's 1 outputs"
 
 
 def test_missed_deadlines_are_errors(server, tmp_path):
