@@ -103,6 +103,25 @@ class Subgraph:
         self.table.outputs = list(outputs)
 
 
+def sparse(graph, matrix, block=1, **fields):
+    """A constant that holds only those runs of `block` elements of `matrix` that are not all zero."""
+    blocks = matrix.reshape(len(matrix), -1, block)
+    kept = blocks.any(-1)
+    listed = {
+        "format": schema.DimensionType.SPARSE_CSR,
+        "arraySegmentsType": schema.SparseIndexVector.Int32Vector,
+        "arraySegments": fill(schema.Int32VectorT(), values=[0, *np.cumsum(kept.sum(1)).tolist()]),
+        "arrayIndicesType": schema.SparseIndexVector.Uint8Vector,
+        "arrayIndices": fill(schema.Uint8VectorT(), values=kept.nonzero()[1].tolist()),
+    }
+    levels = [
+        fill(schema.DimensionMetadataT(), **each)
+        for each in ({"denseSize": len(matrix)}, listed, {"denseSize": block})
+    ]
+    sparsity = fill(schema.SparsityParametersT(), traversalOrder=[0, 1, 2], blockMap=[1], dimMetadata=levels)
+    return graph.constant(blocks[kept], shape=matrix.shape, sparsity=sparsity, **fields)
+
+
 class Litert:
     """Keeps state from call to call."""
 

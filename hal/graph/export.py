@@ -16,7 +16,6 @@ from nnhal.hal.model import (
     Memory,
     Model,
     ModelInterface,
-    ModelSignature,
     Operand,
     Operation,
     Subgraph,
@@ -30,7 +29,7 @@ _SMALLEST_POOL = 16 * 1024
 _NOWHERE = DataLocation()
 
 
-def to_model(graph: Graph, *, relaxed: bool = False, signatures: Sequence[ModelSignature] = ()) -> Model:
+def to_model(graph: Graph, *, relaxed: bool = False) -> Model:
     """Large constants are shared with the graph, not copied."""
     writer = _ModelWriter()
     main = _SubgraphWriter(writer, graph).subgraph
@@ -50,7 +49,6 @@ def to_model(graph: Graph, *, relaxed: bool = False, signatures: Sequence[ModelS
         interface=ModelInterface(
             input_names=_names(graph.inputs, "input"),
             output_names=_names(graph.outputs, "output"),
-            signatures=list(signatures),
         ),
     )
 

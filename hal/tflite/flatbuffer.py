@@ -29,7 +29,7 @@ class Source:
     def __init__(self, data: Bytes) -> None:
         self.data = memoryview(data).cast("B").toreadonly()
         self.allowance = 2 * len(self.data) + 4096
-        self.vtables: dict[int, tuple[int, ...]] = {}
+        self.vtables: dict[int, tuple[tuple[int, ...], int]] = {}
 
     def root(self) -> "Table":
         return Table(self, _UNPACK["I"](self.data, 0)[0])
@@ -38,6 +38,17 @@ class Source:
         if start + length > len(self.data):
             raise damaged(f"{length} bytes at {start} reach past its end at {len(self.data)}")
         return self.data[start : start + length]
+
+    def read_vtable(self, start: int) -> tuple[tuple[int, ...], int]:
+        """The offset of each field, and the number of slots up to the last that is filled."""
+        count = _UNPACK["H"](self.data, start)[0] // 2 - 2 if start >= 0 else -1
+        if count < 0:
+            raise damaged(f"there is no field list at {start}")
+        self.spend(count)
+        offsets = struct.unpack_from(f"<{count}H", self.data, start + 4)
+        width = max((slot + 1 for slot, offset in enumerate(offsets) if offset), default=0)
+        self.vtables[start] = (offsets + (0,) * _MAX_SLOTS)[:_MAX_SLOTS], width
+        return self.vtables[start]
 
     def spend(self, items: int) -> None:
         self.allowance -= items
@@ -48,22 +59,21 @@ class Source:
 class Table:
     """Reading past the end raises struct.error."""
 
-    __slots__ = ("_offsets", "_source", "_start")
+    __slots__ = ("_offsets", "_source", "position", "width")
 
     def __init__(self, source: Source, start: int) -> None:
         vtable = start - _UNPACK["i"](source.data, start)[0]
-        offsets = source.vtables.get(vtable)
-        if offsets is None:
-            count = min(_UNPACK["H"](source.data, vtable)[0] // 2 - 2, _MAX_SLOTS) if vtable >= 0 else -1
-            if count < 0:
-                raise damaged(f"the table at {start} has no field list")
-            offsets = struct.unpack_from(f"<{count}H", source.data, vtable + 4) + (0,) * (_MAX_SLOTS - count)
-            source.vtables[vtable] = offsets
-        self._source, self._start, self._offsets = source, start, offsets
+        self._source, self.position = source, start
+        self._offsets, self.width = source.vtables.get(vtable) or source.read_vtable(vtable)
+
+    def refuse_fields_past(self, known: int, what: str) -> None:
+        """A field that a later schema added may change the meaning of all the others."""
+        if self.width > known:
+            raise invalid(f"field {self.width - 1} of {what} is unknown")
 
     def number(self, slot: int, kind: str, default: Any = 0) -> Any:
         offset = self._offsets[slot]
-        return _UNPACK[kind](self._source.data, self._start + offset)[0] if offset else default
+        return _UNPACK[kind](self._source.data, self.position + offset)[0] if offset else default
 
     def table(self, slot: int) -> "Table | None":
         return Table(self._source, self._target(slot)) if self._offsets[slot] else None
@@ -92,7 +102,7 @@ class Table:
         return [Table(self._source, start + 4 * index + offset) for index, offset in enumerate(offsets)]
 
     def _target(self, slot: int) -> int:
-        field = self._start + self._offsets[slot]
+        field = self.position + self._offsets[slot]
         return field + _UNPACK["I"](self._source.data, field)[0]  # type: ignore[no-any-return]
 
     def _vector(self, slot: int) -> tuple[int, int]:

@@ -9,15 +9,14 @@ from nnhal.hal.errors import require
 from nnhal.hal.graph.ir import Value
 from nnhal.hal.tflite.calls import Call, call, constant, like, with_ones
 from nnhal.hal.tflite.flatbuffer import Table
-
-_RESHAPE_OPTIONS = 17
+from nnhal.hal.tflite.options import RESHAPE_OPTIONS, options_table
 
 
 def give_reshape_its_shape(reshape: Call, operator: Table) -> None:
     """Early files keep the new shape in the options, where [0] means a scalar."""
     shape = reshape.inputs[1] if len(reshape.inputs) == 2 else None
     if shape is None or shape.dtype != np.int32 or (shape.shape is not None and len(shape.shape) != 1):
-        options = operator.table(4) if operator.number(3, "B") == _RESHAPE_OPTIONS else None
+        options = options_table(operator, RESHAPE_OPTIONS)
         extents = options.numbers(0, "i") if options else ()
         reshape.inputs[1:] = [constant(() if extents == (0,) else extents)]
 

@@ -4,11 +4,47 @@ import math
 
 import numpy as np
 
-from nnhal.hal.errors import require
+from nnhal.hal.errors import invalid, require
 from nnhal.hal.tensor import Array, DType
+from nnhal.hal.tflite.calls import Call
 from nnhal.hal.tflite.flatbuffer import Table
 
+BITS = {17: 4, 19: 2}  # by TensorType
+_DENSE, _SPARSE = 0, 1
 _INDEX_DTYPES: dict[int, DType] = {1: np.dtype("<i4"), 2: np.dtype("<u2"), 3: np.dtype("u1")}
+
+
+def check_unpacking(call: Call, position: int, tensor: Table) -> None:
+    """Refuses an input that LiteRT computes with differently when it is packed.
+
+    Mostly it then picks a kernel that quantizes float activations in another way.
+    """
+    bits, name = BITS.get(tensor.number(1, "b")), call.builtin.name
+    if not bits and not tensor.table(6):
+        return
+    x, weights = call[0], call[position]
+    symmetric_hybrid = (
+        name == "FULLY_CONNECTED"
+        and (x.dtype.kind, weights.dtype.kind) == ("f", "i")
+        and not call.options["asymmetric_quantize_inputs"]
+    )
+    if not bits:
+        require(not symmetric_hybrid, f"sparse weights with {x.dtype} activations are not supported")
+        return
+    rows_fill_bytes = math.prod(weights.dims[-1:]) * bits % 8 == 0
+    per_channel = weights.quantization is not None and weights.quantization.axis is not None
+    is_same = {
+        "CAST": True,
+        "DEQUANTIZE": True,
+        "EMBEDDING_LOOKUP": rows_fill_bytes,
+        "GATHER": rows_fill_bytes,
+        "CONV_2D": x.dtype.kind == "i",
+        "DEPTHWISE_CONV_2D": x.dtype == np.int8,
+        "FULLY_CONNECTED": not symmetric_hybrid or (rows_fill_bytes and (bits == 4 or per_channel)),
+    }
+    if not is_same.get(name):
+        partner = f" with {x.dtype} input" if position else ""
+        raise invalid(f"{bits}-bit weights of shape {list(weights.dims)} are not supported{partner}")
 
 
 def widen(packed: Array, bits: int, count: int) -> Array:
@@ -20,6 +56,10 @@ def widen(packed: Array, bits: int, count: int) -> Array:
 def densify(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
     """Each level of `sparsity` walks one axis, or one axis of a block, either whole or by listed indexes."""
     order, blocked, levels = sparsity.numbers(0, "i"), sparsity.numbers(1, "i"), sparsity.tables(2)
+    sparsity.refuse_fields_past(3, "its sparsity")
+    for level in levels:
+        level.refuse_fields_past(6, "a level of its sparsity")
+        require(level.number(0, "b") in (_DENSE, _SPARSE), "a level of its sparsity has an unknown format")
     rank = len(shape)
     require(
         sorted(order) == list(range(rank + len(blocked)))
@@ -39,7 +79,7 @@ def densify(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
 
     positions = np.zeros(1, np.int32)
     for axis, level in zip(order, levels, strict=True):
-        if level.number(0, "b") == 0:
+        if level.number(0, "b") == _DENSE:
             steps = np.arange(extents[axis], dtype=np.int32) * strides[axis]
             positions = (positions[:, None] + steps).ravel()
             continue

@@ -38,9 +38,7 @@ _HAL_NAMES = {
     "proj_clip": "projection_clip",
 }
 # Options that the operands' types settle, or that count only with types which the HAL does not have.
-_IMPLIED = frozenset(
-    {"pot_scale_int16", "asymmetric_quantize_inputs", "quantized_bias_type", "output_type", "values_count"}
-)
+_IMPLIED = frozenset({"pot_scale_int16", "asymmetric_quantize_inputs", "quantized_bias_type", "values_count"})
 
 
 def _unchanged(arguments: Arguments) -> None:
@@ -213,6 +211,10 @@ def _squeezed_axes_to_litert(arguments: Arguments) -> None:
     )
 
 
+def _index_type_to_hal(arguments: Arguments) -> None:
+    require(arguments.pop("output_type") == TENSOR_TYPES["int32"], "the HAL's indexes are int32")
+
+
 def _activation_to_hal(arguments: Arguments) -> None:
     arguments["activation"] = arguments.pop("fused")
 
@@ -294,7 +296,13 @@ _pair("L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION", "x", _float)
 _pair("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR", "x size", None, _size_to_hal, _size_to_litert)
 
 _pair("MEAN REDUCE_SUM=SUM REDUCE_PROD REDUCE_MAX REDUCE_MIN REDUCE_ALL REDUCE_ANY", "x axes")
-_pair("ARGMAX=ARG_MAX ARGMIN=ARG_MIN", "x axis", to_litert=_set(output_type=TENSOR_TYPES["int32"]))
+_pair(
+    "ARGMAX=ARG_MAX ARGMIN=ARG_MIN",
+    "x axis",
+    None,
+    _index_type_to_hal,
+    _set(output_type=TENSOR_TYPES["int32"]),
+)
 
 _pair("RESHAPE", "x shape")
 _pair("SQUEEZE", "x", to_litert=_squeezed_axes_to_litert)

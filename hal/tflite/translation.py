@@ -5,8 +5,8 @@ value. Control flow takes the variables in as further arguments and gives them b
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,15 +15,21 @@ from nnhal.hal.errors import HalError, concerning, invalid, require
 from nnhal.hal.graph.ir import Graph, State, Value
 from nnhal.hal.ops.control import IF, WHILE
 from nnhal.hal.tensor import Shape, common_shape, fits
-from nnhal.hal.tflite import legacy
-from nnhal.hal.tflite.builtins import CUSTOM, NOT_RUN, find_builtin
+from nnhal.hal.tflite import legacy, packed
+from nnhal.hal.tflite.builtins import CUSTOM, NEWEST_VERSIONS, NOT_RUN, Builtin, find_builtin
 from nnhal.hal.tflite.calls import Call, call, check_quantization, constant, like, with_ones
 from nnhal.hal.tflite.flatbuffer import Table
 from nnhal.hal.tflite.matching import Matcher
-from nnhal.hal.tflite.reader import RESOURCE, File
+from nnhal.hal.tflite.options import (
+    NO_OPTIONS,
+    OptionsTable,
+    builtin_options,
+    flexible_options,
+    options_table,
+)
+from nnhal.hal.tflite.reader import RESOURCE, WIDTHS, File, OperatorCode
 
-_IF, _WHILE, _DENSIFY, _CALL_ONCE, _COMPOSITE = 118, 119, 124, 129, 206
-_VAR_HANDLE, _READ_VARIABLE, _ASSIGN_VARIABLE = 142, 143, 144
+_TRANSPOSED_CONVOLUTION = "Convolution2DTransposeBias"
 _MAX_DEPTH = 32
 _LISTED_PLACES = 5
 
@@ -31,6 +37,7 @@ _LISTED_PLACES = 5
 @dataclass(frozen=True, slots=True)
 class _Variable:
     name: str
+    identity: tuple[bytes, ...] = ()  # a resource's container and shared name, which `name` may run together
 
 
 _Argument: TypeAlias = Value | _Variable
@@ -52,14 +59,13 @@ def translate(file: File, index: int) -> Graph:
     results = scope.run(graph.inputs)
     require(results, "the model has no outputs")
     graph.outputs = _tensors(results)
-    for side, values in ((scope.subgraph.inputs, graph.inputs), (scope.subgraph.outputs, graph.outputs)):
-        for tensor, value in zip(side, values, strict=True):
-            value.name = value.name or scope.subgraph.tensor(tensor).text(3)
+    read = {value for node in graph.nodes for value in node.inputs}
+    read.update(graph.outputs, scope.variables.values())
     for variable, state in translation.states.items():
         state.next = scope.variables[variable]
         if state.next is state.current:
             state.current.data = state.initial
-        else:
+        elif state.current in read:
             require(
                 fits(state.next.shape, state.current.shape), f"variable {variable.name!r} changes its shape"
             )
@@ -72,6 +78,7 @@ class _Translation:
         self.file, self.matcher = file, Matcher(marks_scalars=file.marks_scalars)
         self.trusts_extents = True
         self.states: dict[_Variable, State] = {}
+        self.initializers: set[int] = set()  # the subgraphs that CALL_ONCE has run
         self.problems: dict[tuple[str, str], list[str]] = {}  # the places, by operator and reason
         # Subgraphs that call each other twice over would otherwise take exponential time.
         self.operators_left = 1000 + 4 * sum(len(each.operators) for each in file.subgraphs)
@@ -83,6 +90,7 @@ class _Translation:
             for index, tensor in enumerate(subgraph.tensors):
                 if tensor.number(5, "?") and tensor.number(1, "b") != RESOURCE:
                     value, variable = self.file.value(tensor), _Variable(f"tensor {number}.{index}")
+                    require(value.data is None, f"{variable.name} is a variable with initial data")
                     value.shape = with_ones(value.shape or ())
                     self.file.make_room(value.nbytes or 0)
                     zero = np.ravel(value.quantization.zero_point)[0] if value.quantization else 0
@@ -128,7 +136,8 @@ class _Scope:
         )
         translation.operators_left -= 1 + len(self.subgraph.operators) + len(self.variables) // 8
         require(translation.operators_left >= 0, "subgraphs are called from too many places")
-        self.bound.update(zip(inputs, arguments, strict=True))
+        for index, argument in zip(inputs, arguments, strict=True):
+            self._bind(index, self._as_declared(index, argument))
         succeeded = self.translate_operators()
         if self.depth == 0:
             translation.raise_problems()
@@ -139,17 +148,15 @@ class _Scope:
         """Carries on past any that is refused."""
         succeeded = True
         for position, operator in enumerate(self.subgraph.operators):
-            code, custom_name = self.file.code(operator)
+            code = self.file.code(operator)
             outputs = operator.numbers(2, "i")
             try:
-                results = self._operator(operator, code, custom_name)
-                require(len(results) == len(outputs), f"expected {len(results)} outputs, got {len(outputs)}")
-                self.bound.update(zip(outputs, results, strict=True))
+                results = self._operator(operator, code)
+                for index, result in zip(outputs, results, strict=True):
+                    self._bind(index, result)
             except HalError as error:
                 place = f"{position} of subgraph {self.index}" if self.depth else str(position)
-                self.translation.problems.setdefault((_name(code, custom_name), error.message), []).append(
-                    place
-                )
+                self.translation.problems.setdefault((_name(code), error.message), []).append(place)
                 self.broken.update(outputs)
                 succeeded = False
         return succeeded
@@ -157,6 +164,16 @@ class _Scope:
     def declared(self, index: int) -> Value:
         with concerning(f"tensor {index}"):
             return self.file.value(self.subgraph.tensor(index))
+
+    def _bind(self, index: int, value: _Argument) -> None:
+        """What is written to a variable tensor is also what the next execution finds there."""
+        self.bound[index] = value
+        if variable := self._variable_tensor(index):
+            [self.variables[variable]] = _tensors([value])
+
+    def _as_declared(self, index: int, value: _Argument) -> _Argument:
+        """Subgraphs and variables pass on stored numbers, which each side scales in its own way."""
+        return self._quantized_as(self.declared(index), value) if isinstance(value, Value) else value
 
     def _read(self, index: int) -> _Argument:
         if index in self.bound:
@@ -187,49 +204,62 @@ class _Scope:
     def _loosened(self, shape: Shape | None) -> Shape | None:
         return shape if shape is None or self.translation.trusts_extents else (None,) * len(shape)
 
-    def _operator(self, operator: Table, code: int, custom_name: str) -> Sequence[_Argument]:
-        indexes = operator.numbers(1, "i")
-        if structural := _STRUCTURAL.get(code):
-            options = operator.table(12 if code == _COMPOSITE else 4)
-            results = structural[1](self, [self._read(index) for index in indexes], options)
-            if code == _READ_VARIABLE:
-                return [
-                    self._quantized_as(self.declared(each), *_tensors(results))
-                    for each in operator.numbers(2, "i")
-                ]
-            return results
-        builtin = find_builtin(code, custom_name)
-        if builtin is None and (code, custom_name) != (CUSTOM, "Convolution2DTransposeBias"):
-            raise invalid("an unknown custom operator" if code == CUSTOM else "not supported")
-        inputs = [None if index == -1 else _tensors([self._read(index)])[0] for index in indexes]
-        outputs = [self._fresh(index) for index in operator.numbers(2, "i")]
-        if builtin is None:
-            use = legacy.transposed_convolution(inputs, outputs, self.file.custom_options(operator))
-        else:
-            use = Call(builtin, inputs, outputs, self.file.options(operator, builtin))
-            use.intermediates = [self.declared(index).info for index in operator.numbers(8, "i")[:12]]
-            if builtin.name == "RESHAPE":
-                legacy.give_reshape_its_shape(use, operator)
-            elif builtin.code == CUSTOM:
-                use.outputs = legacy.shape_detections(use.options, outputs)
-        updated = []
-        for position in use.builtin.states:
-            variable = self._variable_tensor(indexes[position]) if position < len(indexes) else None
-            if variable is None:
-                raise invalid(f"input {position} must be a variable tensor")
-            updated.append(variable)
+    def _operator(self, operator: Table, code: OperatorCode) -> Sequence[_Argument]:
+        name, structural = _name(code), STRUCTURAL.get(code.builtin)
+        builtin = find_builtin(code.builtin, code.custom_name)
+        if not (structural or builtin or name == _TRANSPOSED_CONVOLUTION):
+            raise invalid("an unknown custom operator" if code.builtin == CUSTOM else "not supported")
+        if code.version > (newest := NEWEST_VERSIONS.get(name, 1)):
+            raise invalid(f"version {code.version} is not supported; the newest is {newest}")
+        operator.refuse_fields_past(WIDTHS["Operator"], "the operator")
+        indexes, written = operator.numbers(1, "i"), operator.numbers(2, "i")
+        require(len(set(written)) == len(written), "two of its outputs are one tensor")
+        if structural:
+            arguments = [self._read(index) for index in indexes]
+            results = structural.translate(self, arguments, options_table(operator, structural.options))
+            require(len(results) == len(written), f"expected {len(results)} outputs, got {len(written)}")
+            return list(map(self._as_declared, written, results))
+        use = self._call_of(operator, builtin, indexes, written)
+        updated = [indexes[position] if position < len(indexes) else -1 for position in use.builtin.states]
+        for position, index in zip(use.builtin.states, updated, strict=True):
+            is_own = index >= 0 and self._variable_tensor(index) and indexes.count(index) == 1
+            require(is_own, f"input {position} must be a variable tensor that no other input shares")
             use.outputs.append(like(use[position], use[position].shape))
         self.graph.nodes.append(self.translation.matcher.node(use))
-        self.variables.update(zip(updated, use.outputs[len(use.results) :], strict=True))
+        for index, value in zip(updated, use.outputs[len(written) :], strict=True):
+            self._bind(index, value)
         return use.results
 
+    def _call_of(
+        self, operator: Table, builtin: Builtin | None, indexes: Sequence[int], written: Sequence[int]
+    ) -> Call:
+        inputs = [None if index == -1 else _tensors([self._read(index)])[0] for index in indexes]
+        outputs = [self._fresh(index) for index in written]
+        if builtin is None:
+            return legacy.transposed_convolution(inputs, outputs, self.file.custom_options(operator))
+        if builtin.code == CUSTOM:
+            options = flexible_options(self.file.custom_options(operator), builtin)
+            return Call(builtin, inputs, legacy.shape_detections(options, outputs), options)
+        use = Call(builtin, inputs, outputs, builtin_options(operator, builtin))
+        intermediates = operator.numbers(8, "i")
+        require(len(intermediates) <= 12, "no operator has over 12 intermediates")
+        use.intermediates = [self.declared(index).info for index in intermediates]
+        for position, (index, value) in enumerate(zip(indexes, inputs, strict=True)):
+            if value and value.data is not None:
+                packed.check_unpacking(use, position, self.subgraph.tensor(index))
+        if builtin.name == "RESHAPE":
+            legacy.give_reshape_its_shape(use, operator)
+        return use
+
     def _quantized_as(self, model: Value, value: Value) -> Value:
-        """A variable holds stored numbers, which each of its readers and writers scales in its own way."""
+        """The same stored numbers under the quantization of `model`."""
         require(model.dtype == value.dtype, f"expected {model.dtype}, got {value.info}")
         if model.quantization == value.quantization:
             return value
         result = like(model, value.shape)
         check_quantization(result)
+        if value.data is not None:
+            return replace(result, data=value.data)
         self.graph.nodes.append(call("BITCAST", [value], result).as_generic())
         return result
 
@@ -237,7 +267,8 @@ class _Scope:
         return arguments  # Sparse constants are made dense as they are read.
 
     def handle(self, arguments: list[_Argument], options: Table | None) -> list[_Argument]:
-        return [_Variable(f"{options.text(0)}/{options.text(1)}" if options else "/")]
+        identity = tuple(bytes(options.view(slot)) if options else b"" for slot in (0, 1))
+        return [_Variable(f"{options.text(0)}/{options.text(1)}" if options else "/", identity)]
 
     def read(self, arguments: list[_Argument], options: Table | None) -> list[_Argument]:
         variable = _variable(arguments, count=1)
@@ -252,10 +283,14 @@ class _Scope:
 
     def once(self, arguments: list[_Argument], options: Table | None) -> list[_Argument]:
         """The initializer runs here, and the constants that it assigns become the initial state."""
-        assigned: dict[_Variable, Value] = dict(self.variables)
-        _Scope(self.translation, _callee(options, 0), Graph(), assigned, self.depth + 1).run([])
+        initializer, assigned = _callee(options, 0), dict(self.variables)
+        if initializer in self.translation.initializers:
+            return []
+        _Scope(self.translation, initializer, Graph(), assigned, self.depth + 1).run([])
+        self.translation.initializers.add(initializer)
         for variable, value in assigned.items():
-            if variable not in self.variables:
+            if value is not self.variables.get(variable):
+                require(variable not in self.variables, f"variable {variable.name!r} already has a value")
                 require(self.depth == 0, "only the main subgraph may initialize variables")
                 require(value.data is not None, f"variable {variable.name!r} has no constant initial value")
                 self.variables[variable] = self.translation.start(variable, value)
@@ -269,7 +304,8 @@ class _Scope:
     def branch(self, arguments: list[_Argument], options: Table | None) -> list[_Argument]:
         require(arguments, "expected a condition")
         condition, rest = _as_condition(self.graph, arguments[0]), arguments[1:]
-        (then, results), (otherwise, _) = (self._call(_callee(options, slot), rest) for slot in (0, 1))
+        (then, results), (otherwise, others) = (self._call(_callee(options, slot), rest) for slot in (0, 1))
+        require(_handles(results) == _handles(others), "its branches must give the same variables' handles")
         inputs = [condition, _operand(then), _operand(otherwise), *self._passed(rest)]
         shapes = [
             common_shape(a.shape, b.shape) for a, b in zip(then.outputs, otherwise.outputs, strict=False)
@@ -288,7 +324,9 @@ class _Scope:
         unchanged = test.outputs[1:] == test.inputs[len(test.inputs) - len(self.variables) :]
         require(unchanged, "the condition may not assign variables")
         test.outputs = [_as_condition(test, verdict[0])]
-        require(len(body.outputs) == len(body.inputs), "the body must give what it takes")
+        require(
+            _handles(results) == _handles(arguments), "the body must give what it takes, handles in place"
+        )
         passed = self._passed(arguments)
         outputs = [like(value, value.shape) for value in body.inputs]
         self.graph.nodes.append(WHILE.node([_operand(test), _operand(body), *passed], outputs))
@@ -327,27 +365,36 @@ class _Scope:
         return returned
 
 
-_Handler: TypeAlias = Callable[[_Scope, list[_Argument], Table | None], list[_Argument]]
-_STRUCTURAL: dict[int, tuple[str, _Handler]] = {
-    _IF: ("IF", _Scope.branch),
-    _WHILE: ("WHILE", _Scope.loop),
-    _DENSIFY: ("DENSIFY", _Scope.densify),
-    _CALL_ONCE: ("CALL_ONCE", _Scope.once),
-    _VAR_HANDLE: ("VAR_HANDLE", _Scope.handle),
-    _READ_VARIABLE: ("READ_VARIABLE", _Scope.read),
-    _ASSIGN_VARIABLE: ("ASSIGN_VARIABLE", _Scope.assign),
-    _COMPOSITE: ("STABLEHLO_COMPOSITE", _Scope.inline),
+class _Structural(NamedTuple):
+    """An operator that shapes the graph and has no kernel."""
+
+    name: str
+    translate: Callable[[_Scope, list[_Argument], Table | None], list[_Argument]]
+    options: OptionsTable = NO_OPTIONS
+
+
+STRUCTURAL = {
+    118: _Structural("IF", _Scope.branch, OptionsTable(92, 2)),
+    119: _Structural("WHILE", _Scope.loop, OptionsTable(93, 2)),
+    124: _Structural("DENSIFY", _Scope.densify),
+    129: _Structural("CALL_ONCE", _Scope.once, OptionsTable(103, 1)),
+    142: _Structural("VAR_HANDLE", _Scope.handle, OptionsTable(111, 2)),
+    143: _Structural("READ_VARIABLE", _Scope.read),
+    144: _Structural("ASSIGN_VARIABLE", _Scope.assign),
+    206: _Structural("STABLEHLO_COMPOSITE", _Scope.inline, OptionsTable(21, 5, "BuiltinOptions2")),
 }
 
 
-def _name(code: int, custom_name: str) -> str:
-    if code == CUSTOM:
-        return (
-            custom_name if custom_name.isidentifier() and len(custom_name) < 100 else repr(custom_name[:100])
-        )
-    if builtin := find_builtin(code, custom_name):
-        return builtin.name
-    return _STRUCTURAL[code][0] if code in _STRUCTURAL else NOT_RUN.get(code, f"builtin {code}")
+def _name(code: OperatorCode) -> str:
+    if code.builtin == CUSTOM:
+        name = code.custom_name
+        return name if name.isidentifier() and len(name) < 100 else repr(name[:100])
+    known = find_builtin(code.builtin, "") or STRUCTURAL.get(code.builtin)
+    return known.name if known else NOT_RUN.get(code.builtin, f"builtin {code.builtin}")
+
+
+def _handles(arguments: Sequence[_Argument]) -> list[_Variable | None]:
+    return [each if isinstance(each, _Variable) else None for each in arguments]
 
 
 def _tensors(arguments: Sequence[_Argument]) -> list[Value]:

@@ -8,10 +8,10 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from nnhal.hal.graph.validation import resolve
-from nnhal.hal.tflite.builtins import BUILTINS, CUSTOM, NOT_RUN
+from nnhal.hal.tflite.builtins import BUILTINS, CUSTOM, NEWEST_VERSIONS, NOT_RUN
 from nnhal.hal.tflite.importer import import_tflite
 from tests.programs import execute, fails
-from tests.tflite_files import Litert, TfliteFile, assert_same, fill
+from tests.tflite_files import Litert, TfliteFile, assert_same, fill, sparse
 
 RNG = np.random.default_rng(0)
 
@@ -180,6 +180,8 @@ def test_an_operator_is_the_hals_only_if_signature_and_meaning_match(name, array
     file = file_with([each.shape for each in Litert(shapeless)(arrays[0])])
     assert operators_of(file) == [becomes]
     assert_as_litert(file, arrays[0])
+    file.model.operatorCodes[0].version = NEWEST_VERSIONS.get(name, 1)
+    assert_as_litert(file, arrays[0])
 
 
 def test_the_interface_is_the_files_own(prepare):
@@ -278,29 +280,14 @@ def test_hybrid_16_bit_and_4_bit_weights():
 @pytest.mark.parametrize("block", [1, 4])
 def test_sparse_weights(block):
     kept = RNG.random((4, 8 // block)) < 0.5
-    blocks = floats(4, 8 // block, block) * kept[..., None]
-    listed = {
-        "format": schema.DimensionType.SPARSE_CSR,
-        "arraySegmentsType": schema.SparseIndexVector.Int32Vector,
-        "arraySegments": fill(schema.Int32VectorT(), values=[0, *np.cumsum(kept.sum(1)).tolist()]),
-        "arrayIndicesType": schema.SparseIndexVector.Uint8Vector,
-        "arrayIndices": fill(schema.Uint8VectorT(), values=kept.nonzero()[1].tolist()),
-    }
-    levels = [
-        fill(schema.DimensionMetadataT(), **each) for each in ({"denseSize": 4}, listed, {"denseSize": block})
-    ]
-    sparsity = fill(schema.SparsityParametersT(), traversalOrder=[0, 1, 2], blockMap=[1], dimMetadata=levels)
+    matrix = (floats(4, 8 // block, block) * kept[..., None]).reshape(4, 8)
 
     def weights(main):
-        return main.op(
-            "DENSIFY",
-            [main.constant(blocks[kept], shape=[4, 8], sparsity=sparsity)],
-            main.tensor("float32", [4, 8]),
-        )
+        return main.op("DENSIFY", [sparse(main, matrix, block)], main.tensor("float32", [4, 8]))
 
     x = floats(2, 8)
     assert_as_litert(dense(weights), x)
-    assert_same(execute(import_tflite(bytes(dense(weights))), x), [x @ blocks.reshape(4, 8).T])
+    assert_same(execute(import_tflite(bytes(dense(weights))), x), [x @ matrix.T])
 
 
 def test_buffers_past_the_flatbuffer():
