@@ -1,14 +1,18 @@
 """`nnhal info`."""
 
 import collections
+from collections.abc import Iterator
 
 import click
 
+from nnhal.cli.inputs import describe_normalization
 from nnhal.cli.main import printable
 from nnhal.cli.models import prepare
 from nnhal.cli.options import ServerOptions, server_options
 from nnhal.client import Blocking, Device, PreparedModel
 from nnhal.hal import Partition, TensorInfo
+
+_SHOWN_LABELS = 3
 
 
 @click.command()
@@ -37,8 +41,8 @@ def _of_device(device: Device[Blocking]) -> dict[str, list[str]]:
 
 def _of_model(model: PreparedModel[Blocking]) -> dict[str, list[str]]:
     return {
-        "inputs": [_tensor(each) for each in model.inputs],
-        "outputs": [_tensor(each) for each in model.outputs],
+        "inputs": [line for each in model.inputs for line in (_tensor(each), *_metadata(each))],
+        "outputs": [line for each in model.outputs for line in (_tensor(each), *_metadata(each))],
         "signatures": [
             f"{each.key}({', '.join(each.input_names)}) -> {', '.join(each.output_names)}"
             for each in model.signatures
@@ -60,6 +64,19 @@ def _tensor(info: TensorInfo) -> str:
         if quantization
         else line
     )
+
+
+def _metadata(info: TensorInfo) -> Iterator[str]:
+    if not (metadata := info.metadata):
+        return
+    if metadata.mean or metadata.stddev:
+        yield f"  normalized by {describe_normalization(metadata.mean, metadata.stddev)}"
+    for labels, what in ((metadata.axis_labels, "an axis"), (metadata.value_labels, "its values")):
+        if labels:
+            shown = [repr(each) for each in labels[:_SHOWN_LABELS]] + ["..."] * (len(labels) > _SHOWN_LABELS)
+            yield f"  {len(labels):,} labels for {what}: {', '.join(shown)}"
+    if metadata.problem:
+        yield f"  {metadata.problem}"
 
 
 def _partition(partition: Partition) -> str:

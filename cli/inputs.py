@@ -9,7 +9,8 @@ import numpy as np
 
 from nnhal.client._encoding.tensors import checked_array
 from nnhal.hal import TensorInfo
-from nnhal.hal.errors import concerning, invalid, require
+from nnhal.hal.errors import HalError, concerning, invalid, require
+from nnhal.hal.pixels import pixel_normalization
 from nnhal.hal.tensor import Array
 
 PixelRange = tuple[float, float]
@@ -85,27 +86,46 @@ def _read_image(path: Path, info: TensorInfo, pixel_range: PixelRange | None) ->
     pixels = np.atleast_3d(
         cv2.resize(image, size, interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
     )
-    array, scaling = _scale(pixels.transpose(2, 0, 1) if channels_first else pixels, info, pixel_range)
+    channel_axis = 0 if channels_first else 2
+    array, scaling = _scale(np.moveaxis(pixels, 2, channel_axis), channel_axis, info, pixel_range)
     colour = "RGB" if channels == 3 else "grey"
     note = f"{image.shape[1]}x{image.shape[0]} resized to {size[0]}x{size[1]} {colour}, {scaling}"
     return array[np.newaxis] if len(shape) == 4 else array, note
 
 
-def _scale(pixels: Array, info: TensorInfo, pixel_range: PixelRange | None) -> tuple[Array, str]:
-    if info.dtype.kind in "iu" and not (info.quantization and (pixel_range or info.dtype.itemsize > 1)):
-        require(
-            not pixel_range, f"input {info.name!r} is {info} and not quantized, so it takes no pixel range"
-        )
+def _scale(
+    pixels: Array, channel_axis: int, info: TensorInfo, pixel_range: PixelRange | None
+) -> tuple[Array, str]:
+    is_integer = info.dtype.kind in "iu"
+    require(
+        not (pixel_range and is_integer and not info.quantization),
+        f"input {info.name!r} is {info} and not quantized, so it takes no pixel range",
+    )
+    try:
+        stated = None if pixel_range else pixel_normalization(info, pixels.shape[channel_axis])
+    except HalError as error:
+        raise invalid(f"input {info.name!r}: {error.message}; give --pixel-range") from None
+    if stated:
+        mean, stddev = stated
+        real = np.moveaxis((np.moveaxis(pixels, channel_axis, 2) - mean) / stddev, 2, channel_axis)
+        scaling = f"pixels normalized by the model's {describe_normalization(mean.tolist(), stddev.tolist())}"
+    elif is_integer and not pixel_range and not (info.quantization and info.dtype.itemsize > 1):
         # An 8-bit input was calibrated on images, so its stored range is that of the pixels.
         low = -128 if info.dtype == np.int8 else 0
-        return (pixels.astype(np.int16) + low).astype(
-            info.dtype
-        ), f"pixels as {info.dtype} {low} to {low + 255}"
-    black, white = pixel_range or (0.0, 1.0)
-    real = pixels.astype(np.float32) * np.float32((white - black) / 255) + np.float32(black)
-    scaling = f"pixels scaled to {black:g} to {white:g}" + (
-        "" if pixel_range else " (--pixel-range changes it)"
-    )
+        stored = pixels.astype(np.int16) + low
+        return stored.astype(info.dtype), f"pixels as {info.dtype} {low} to {low + 255}"
+    else:
+        black, white = pixel_range or (0.0, 1.0)
+        real = pixels.astype(np.float32) * np.float32((white - black) / 255) + np.float32(black)
+        scaling = f"pixels scaled to {black:g} to {white:g}"
+        scaling += "" if pixel_range else " (--pixel-range changes it)"
     if info.quantization:
         return info.quantization.quantize(real, info.dtype), f"{scaling} and quantized"
     return real.astype(info.dtype), scaling
+
+
+def describe_normalization(mean: Sequence[float], stddev: Sequence[float]) -> str:
+    def listed(numbers: Sequence[float]) -> str:
+        return " ".join(f"{each:g}" for each in (numbers[:1] if len(set(numbers)) == 1 else numbers[:8]))
+
+    return f"mean {listed(mean or [0])}, stddev {listed(stddev or [1])}"

@@ -1,6 +1,7 @@
 """Class names, and the best classes of a result."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,10 +27,22 @@ def read_labels(path: Path) -> list[str]:
     return lines
 
 
+def names_of(classes: Array, info: TensorInfo, labels: Sequence[str]) -> list[str]:
+    """The label of each element, or its number if it has none."""
+    numbers = _real(classes, info).ravel().tolist()
+    return [
+        labels[int(each)] if each.is_integer() and 0 <= each < len(labels) else f"{each:g}"
+        for each in numbers
+    ]
+
+
 def top_classes(scores: Array, info: TensorInfo, count: int) -> list[list[tuple[int, float]]]:
     """For each row, its best classes with their scores as real numbers."""
-    real = info.quantization.dequantize(scores) if info.quantization else scores.astype(np.float64)
-    rows = real.reshape(-1, real.shape[-1])
+    rows = _real(scores, info).reshape(-1, scores.shape[-1])
     return [
         [(int(index), float(row[index])) for index in np.argsort(-row, kind="stable")[:count]] for row in rows
     ]
+
+
+def _real(array: Array, info: TensorInfo) -> Array:
+    return info.quantization.dequantize(array) if info.quantization else array.astype(np.float64)

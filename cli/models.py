@@ -3,12 +3,15 @@
 from pathlib import Path
 
 from nnhal.client import Blocking, Device, PreparedModel
+from nnhal.hal.loading import require_signature
 
 
 def prepare(device: Device[Blocking], model: str, signature: str | None = None) -> PreparedModel[Blocking]:
     """A model file, or else the name of one of the server's models. A long upload shows its progress."""
     if not Path(model).exists() and model in device.list_models():
-        return device.open(model)
+        named = device.open(model)
+        require_signature(named.signatures, signature)
+        return named
     bar = None
 
     def show(sent: int, total: int) -> None:

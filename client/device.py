@@ -38,7 +38,7 @@ from nnhal.hal import (
 )
 from nnhal.hal.errors import invalid
 from nnhal.hal.ev.frontend import FrameMapper, Preprocess, with_preprocess
-from nnhal.hal.loading import load_model
+from nnhal.hal.loading import load_model, require_signature
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import from_proto, to_proto
 from nnhal.hal.tensor import Array, merge
@@ -102,6 +102,7 @@ class Device(Resource[F]):
 
         def encode() -> tuple[list[Bytes], bytes, FrameMapper | None]:
             loaded = model if isinstance(model, Model) else load_model(model, signature=signature)
+            require_signature(loaded.interface.signatures, signature)
             loaded, mapper = with_preprocess(loaded, preprocess) if preprocess else (loaded, None)
             pieces = _snapshot(loaded) if loaded is model else encode_model(loaded)
             # What server memory holds is no part of the hash.

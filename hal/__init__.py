@@ -23,6 +23,7 @@ from nnhal.hal.model import (
     Operation,
     Subgraph,
     SymmPerChannelQuantParams,
+    TensorMetadata,
 )
 from nnhal.hal.structs import (
     BufferDesc,
@@ -87,6 +88,7 @@ __all__ = [
     "Subgraph",
     "SymmPerChannelQuantParams",
     "TensorInfo",
+    "TensorMetadata",
     "Timing",
     "TokenValuePair",
 ]

@@ -1,12 +1,13 @@
 """Model files, read into a HAL Model."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from nnhal.hal.errors import concerning, invalid
-from nnhal.hal.model import Model
+from nnhal.hal.errors import concerning, invalid, require
+from nnhal.hal.model import Model, ModelSignature
 from nnhal.hal.wire.model_file import decode_model
 
 
@@ -25,6 +26,15 @@ def load_model(path: str | os.PathLike[str], *, signature: str | None = None) ->
         if path.suffix.lower() == ".onnx":
             from nnhal.hal.onnx.importer import import_onnx
 
-            return import_onnx(data, path=path)
-        with concerning("not a .tflite file, an .onnx file or a saved model"):
-            return decode_model(data)
+            model = import_onnx(data, path=path)
+        else:
+            with concerning("not a .tflite file, an .onnx file or a saved model"):
+                model = decode_model(data)
+        require_signature(model.interface.signatures, signature)
+        return model
+
+
+def require_signature(signatures: Sequence[ModelSignature], key: str | None) -> None:
+    """Only a .tflite file has other subgraphs to choose from, so any other model must be the one meant."""
+    keys = [each.key for each in signatures]
+    require(key is None or key in keys, f"there is no signature {key!r}; the model has {keys}")

@@ -10,6 +10,8 @@ from nnhal.hal.enums import OperandLifeTime, OperandType, OperationType
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
+MAX_METADATA_SIZE = 4 * 2**20  # over all of a model's tensors
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DataLocation:
@@ -74,10 +76,27 @@ class ModelSignature:
 
 
 @dataclass(slots=True, kw_only=True)
+class TensorMetadata:
+    mean: Sequence[float] = field(default_factory=list)
+    stddev: Sequence[float] = field(default_factory=list)
+    axis_labels: Sequence[str] = field(default_factory=list)
+    value_labels: Sequence[str] = field(default_factory=list)
+    problem: str = ""
+
+    @property
+    def size(self) -> int:
+        """Its numbers, and the characters of its labels as lines of text."""
+        labels = [*self.axis_labels, *self.value_labels]
+        return len(self.mean) + len(self.stddev) + len(labels) + sum(map(len, labels))
+
+
+@dataclass(slots=True, kw_only=True)
 class ModelInterface:
     input_names: Sequence[str] = field(default_factory=list)
     output_names: Sequence[str] = field(default_factory=list)
     signatures: list[ModelSignature] = field(default_factory=list)
+    input_metadata: list[TensorMetadata] = field(default_factory=list)
+    output_metadata: list[TensorMetadata] = field(default_factory=list)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -92,6 +111,7 @@ class TensorSpec:
     zero_points: Sequence[int] = field(default_factory=list)
     channel_dim: int | None = None
     is_state: bool = False
+    metadata: TensorMetadata | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -104,6 +124,7 @@ class Model:
     extension_name_to_prefix: list[ExtensionNameAndPrefix] = field(default_factory=list)
     interface: ModelInterface = field(default_factory=ModelInterface)
 
+    # The modules behind these two methods build Models, so they can only be imported late.
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model file, which is the wire protobuf."""
         from nnhal.hal.wire.model_file import encode_model

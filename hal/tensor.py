@@ -1,7 +1,9 @@
 """What is known of a tensor before it has data, and the arithmetic of quantization."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy.typing as npt
 
 from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import invalid
-from nnhal.hal.model import TensorSpec
+from nnhal.hal.model import TensorMetadata, TensorSpec
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -174,6 +176,7 @@ class TensorInfo:
     shape: Shape | None
     dtype: DType
     quantization: Quantization | None = None
+    metadata: TensorMetadata | None = field(default=None, repr=False, hash=False)
 
     @property
     def nbytes(self) -> int | None:
@@ -202,6 +205,7 @@ class TensorInfo:
             dtype=self.dtype.name,
             dimensions=[-1 if extent is None else extent for extent in self.shape or ()],
             unknown_rank=self.shape is None,
+            metadata=self.metadata,
         )
         if self.quantization:
             scales, zero_points = np.broadcast_arrays(
@@ -227,4 +231,13 @@ class TensorInfo:
             shape=None if spec.unknown_rank else shape,
             dtype=dtype_named(spec.dtype),
             quantization=quantization,
+            metadata=spec.metadata,
         )
+
+
+def with_metadata(infos: Sequence[TensorInfo], metadata: Sequence[TensorMetadata]) -> list[TensorInfo]:
+    """`metadata` is a ModelInterface's: empty, or one for each tensor."""
+    return [
+        replace(info, metadata=each) if each and each != TensorMetadata() else info
+        for info, each in itertools.zip_longest(infos, metadata)
+    ]

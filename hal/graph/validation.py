@@ -10,7 +10,7 @@ from nnhal.hal.enums import OperandLifeTime as LifeTime
 from nnhal.hal.errors import HalError, concerning, invalid, require
 from nnhal.hal.graph.ir import Graph, Node, NotKnownYet, State, Value
 from nnhal.hal.graph.operands import OperandReader
-from nnhal.hal.model import Model, ModelInterface, Operation, Subgraph
+from nnhal.hal.model import MAX_METADATA_SIZE, Model, ModelInterface, Operation, Subgraph
 from nnhal.hal.ops import all_operators
 from nnhal.hal.ops.definition import Operator
 from nnhal.hal.ops.signature import Binding
@@ -34,6 +34,7 @@ def resolve_all(model: Model) -> dict[int, Graph]:
             require(not referenced[index].states, "only the main subgraph may have state")
     main = resolver.subgraph(model.main)
     _apply_names(main, model.interface)
+    _check_metadata(main, model.interface)
     return {index + 1: graph for index, graph in referenced.items()} | {0: main}
 
 
@@ -195,3 +196,11 @@ def _apply_names(graph: Graph, interface: ModelInterface) -> None:
         for index, value in enumerate(values):
             value.name = (names[index] if names else "") or f"{side}_{index}"
         require(len({value.name for value in values}) == len(values), f"two {side}s have the same name")
+
+
+def _check_metadata(graph: Graph, interface: ModelInterface) -> None:
+    inputs, outputs = interface.input_metadata, interface.output_metadata
+    for side, values, given in (("input", graph.inputs, inputs), ("output", graph.outputs, outputs)):
+        require(len(given) in (0, len(values)), f"{len(values)} {side}s have metadata for {len(given)}")
+    size = sum(each.size for each in (*inputs, *outputs))
+    require(size <= MAX_METADATA_SIZE, f"the model has over {MAX_METADATA_SIZE >> 20} MiB of metadata")

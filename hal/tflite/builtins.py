@@ -271,19 +271,31 @@ _NEWEST = {
 }
 NEWEST_VERSIONS = {name: version for version, names in _NEWEST.items() for name in names.split()}
 
-# What else LiteRT has a kernel for. They are named here only so that a refusal can name them.
+# Codes 162 to 202, in order.
+_STABLEHLO = (
+    "LOGISTIC ADD DIVIDE MULTIPLY MAXIMUM RESHAPE CLAMP CONCATENATE BROADCAST_IN_DIM CONVOLUTION SLICE "
+    "CUSTOM_CALL REDUCE ABS AND COSINE EXPONENTIAL FLOOR LOG MINIMUM NEGATE OR POWER REMAINDER RSQRT "
+    "SELECT SUBTRACT TANH SCATTER COMPARE CONVERT DYNAMIC_SLICE DYNAMIC_UPDATE_SLICE PAD IOTA DOT_GENERAL "
+    "REDUCE_WINDOW SORT WHILE GATHER TRANSPOSE"
+)
+# The rest of the schema's operators. They are named here only so that a refusal can name them.
 NOT_RUN = {
+    29: "CONCAT_EMBEDDINGS",
     30: "SKIP_GRAM",
+    31: "CALL",
+    51: "DELEGATE",
     136: "HASHTABLE",
     137: "HASHTABLE_FIND",
     138: "HASHTABLE_IMPORT",
     139: "HASHTABLE_SIZE",
-    190: "STABLEHLO_SCATTER",
-    195: "STABLEHLO_PAD",
-    198: "STABLEHLO_REDUCE_WINDOW",
-    201: "STABLEHLO_GATHER",
+    **{
+        code: f"STABLEHLO_{name}"
+        for code, name in enumerate(_STABLEHLO.split(), 162)
+        if f"STABLEHLO_{name}" not in BUILTINS
+    },
     204: "STABLEHLO_RNG_BIT_GENERATOR",
     205: "REDUCE_WINDOW",
+    208: "STABLEHLO_CBRT",
     209: "STABLEHLO_CASE",
 }
 _BY_CODE = {builtin.code: builtin for builtin in BUILTINS.values() if builtin.code != CUSTOM}

@@ -10,6 +10,7 @@ from nnhal.hal.errors import invalid
 from nnhal.hal.graph.export import to_model
 from nnhal.hal.model import Bytes, Model
 from nnhal.hal.tflite.flatbuffer import damaged
+from nnhal.hal.tflite.metadata import read_metadata
 from nnhal.hal.tflite.names import check_signature, interface_of
 from nnhal.hal.tflite.reader import File, Signature
 from nnhal.hal.tflite.translation import translate
@@ -28,6 +29,7 @@ def import_tflite(data: Bytes, *, signature: str | None = None) -> Model:
         )
     except struct.error:
         raise damaged("an offset leads outside it") from None
+    interface.input_metadata, interface.output_metadata = read_metadata(file, data, index)
     return dataclasses.replace(to_model(graph), interface=interface)
 
 

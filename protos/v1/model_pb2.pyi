@@ -106,14 +106,32 @@ class Memory(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., size: _Optional[int] = ..., handle: _Optional[str] = ...) -> None: ...
 
 class ModelInterface(_message.Message):
-    __slots__ = ("input_names", "output_names", "signatures")
+    __slots__ = ("input_names", "output_names", "signatures", "input_metadata", "output_metadata")
     INPUT_NAMES_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_NAMES_FIELD_NUMBER: _ClassVar[int]
     SIGNATURES_FIELD_NUMBER: _ClassVar[int]
+    INPUT_METADATA_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_METADATA_FIELD_NUMBER: _ClassVar[int]
     input_names: _containers.RepeatedScalarFieldContainer[str]
     output_names: _containers.RepeatedScalarFieldContainer[str]
     signatures: _containers.RepeatedCompositeFieldContainer[ModelSignature]
-    def __init__(self, input_names: _Optional[_Iterable[str]] = ..., output_names: _Optional[_Iterable[str]] = ..., signatures: _Optional[_Iterable[_Union[ModelSignature, _Mapping]]] = ...) -> None: ...
+    input_metadata: _containers.RepeatedCompositeFieldContainer[TensorMetadata]
+    output_metadata: _containers.RepeatedCompositeFieldContainer[TensorMetadata]
+    def __init__(self, input_names: _Optional[_Iterable[str]] = ..., output_names: _Optional[_Iterable[str]] = ..., signatures: _Optional[_Iterable[_Union[ModelSignature, _Mapping]]] = ..., input_metadata: _Optional[_Iterable[_Union[TensorMetadata, _Mapping]]] = ..., output_metadata: _Optional[_Iterable[_Union[TensorMetadata, _Mapping]]] = ...) -> None: ...
+
+class TensorMetadata(_message.Message):
+    __slots__ = ("mean", "stddev", "axis_labels", "value_labels", "problem")
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    STDDEV_FIELD_NUMBER: _ClassVar[int]
+    AXIS_LABELS_FIELD_NUMBER: _ClassVar[int]
+    VALUE_LABELS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    mean: _containers.RepeatedScalarFieldContainer[float]
+    stddev: _containers.RepeatedScalarFieldContainer[float]
+    axis_labels: _containers.RepeatedScalarFieldContainer[str]
+    value_labels: _containers.RepeatedScalarFieldContainer[str]
+    problem: str
+    def __init__(self, mean: _Optional[_Iterable[float]] = ..., stddev: _Optional[_Iterable[float]] = ..., axis_labels: _Optional[_Iterable[str]] = ..., value_labels: _Optional[_Iterable[str]] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class ModelSignature(_message.Message):
     __slots__ = ("key", "input_names", "output_names")
@@ -126,7 +144,7 @@ class ModelSignature(_message.Message):
     def __init__(self, key: _Optional[str] = ..., input_names: _Optional[_Iterable[str]] = ..., output_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
-    __slots__ = ("name", "dtype", "dimensions", "unknown_rank", "scales", "zero_points", "channel_dim", "is_state")
+    __slots__ = ("name", "dtype", "dimensions", "unknown_rank", "scales", "zero_points", "channel_dim", "is_state", "metadata")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +153,7 @@ class TensorSpec(_message.Message):
     ZERO_POINTS_FIELD_NUMBER: _ClassVar[int]
     CHANNEL_DIM_FIELD_NUMBER: _ClassVar[int]
     IS_STATE_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     dimensions: _containers.RepeatedScalarFieldContainer[int]
@@ -143,4 +162,5 @@ class TensorSpec(_message.Message):
     zero_points: _containers.RepeatedScalarFieldContainer[int]
     channel_dim: int
     is_state: bool
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[_Iterable[int]] = ..., unknown_rank: _Optional[bool] = ..., scales: _Optional[_Iterable[float]] = ..., zero_points: _Optional[_Iterable[int]] = ..., channel_dim: _Optional[int] = ..., is_state: _Optional[bool] = ...) -> None: ...
+    metadata: TensorMetadata
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., dimensions: _Optional[_Iterable[int]] = ..., unknown_rank: _Optional[bool] = ..., scales: _Optional[_Iterable[float]] = ..., zero_points: _Optional[_Iterable[int]] = ..., channel_dim: _Optional[int] = ..., is_state: _Optional[bool] = ..., metadata: _Optional[_Union[TensorMetadata, _Mapping]] = ...) -> None: ...

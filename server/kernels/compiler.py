@@ -12,7 +12,7 @@ from nnhal.hal.model import Model, ModelSignature
 from nnhal.hal.ops import all_operators
 from nnhal.hal.ops.control import subgraphs
 from nnhal.hal.structs import Extension, ExtensionOperandTypeInformation, Partition
-from nnhal.hal.tensor import TENSOR_EXTENSION, TensorInfo
+from nnhal.hal.tensor import TENSOR_EXTENSION, TensorInfo, with_metadata
 from nnhal.server.kernels.analysis import check_values, constant_bytes, peak_bytes, too_large
 from nnhal.server.kernels.batching import batching_obstacle
 from nnhal.server.kernels.contract import CompileOptions, Instance, Program, Reserve
@@ -82,8 +82,8 @@ def compile_model(model: Model, options: CompileOptions) -> Program:
     return _Program(
         unit=StatefulUnit(compiled.unit, initial) if initial else compiled.unit,
         options=options,
-        inputs=[value.info for value in graph.inputs],
-        outputs=[value.info for value in graph.outputs],
+        inputs=with_metadata([value.info for value in graph.inputs], model.interface.input_metadata),
+        outputs=with_metadata([value.info for value in graph.outputs], model.interface.output_metadata),
         declared_outputs=placed.declared_outputs,
         signatures=model.interface.signatures,
         partitions=sorted(partitions, key=lambda partition: partition.subgraph),

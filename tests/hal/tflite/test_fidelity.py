@@ -39,7 +39,7 @@ def test_tables_are_as_wide_as_the_schemas():
             assert len(vars(getattr(schema, f"{table}T")())) == width
 
 
-def test_the_newest_versions_are_litert_s():
+def test_the_newest_versions_are_those_of_litert():
     names = [name for name, builtin in BUILTINS.items() if builtin.code != CUSTOM]
     assert NEWEST_VERSIONS.keys() <= set(names)
     for name in [*names, *(each.name for each in STRUCTURAL.values())]:
@@ -54,6 +54,15 @@ def test_the_newest_versions_are_litert_s():
             Interpreter(model_content=bytes(file))
         file.main.table.operators = operators
         refused(file, rf"{name} \(operator 0\): version {newest + 1} is not supported")
+
+
+def test_every_operator_of_the_schema_that_does_not_run_is_refused_by_its_name():
+    running = {*BUILTINS, *(each.name for each in STRUCTURAL.values())}
+    names = {name for name in vars(schema.BuiltinOperator) if name.isupper()}
+    for name in names - running - {"CUSTOM", "PLACEHOLDER_FOR_GREATER_OP_CODES"}:
+        file = TfliteFile()
+        file.main.returns(file.main.op(name, [], file.main.tensor("float32", [1])))
+        refused(file, rf"cannot run {name} \(operator 0\): not supported")
 
 
 def test_quant_spec_is_refused_unless_it_is_empty():
@@ -204,7 +213,7 @@ def with_packed_weights(name, bits, width, dtype, per_channel):
 
 
 @pytest.mark.parametrize("name", ["FULLY_CONNECTED", "CONV_2D", "EMBEDDING_LOOKUP"])
-def test_packed_weights_give_litert_s_result_or_are_refused(name):
+def test_packed_weights_match_litert_or_are_refused(name):
     widths, refusals = [4] if name == "CONV_2D" else [4, 2], []
     cases = list(itertools.product(widths, [32, 7], ["float32", "int8", "int16"], [False, True]))
     for case in cases:
