@@ -85,7 +85,8 @@ class _Reader:
             require(is_plain, f"{name[:100]!r} is neither stored nor deflated")
             self._claim(member.file_size + 1)
             with io.TextIOWrapper(self._archive.open(member), "utf-8-sig") as lines:
-                return [line.strip() for line in lines]
+                text = "".join(lines).rstrip()
+            return [line.strip() for line in text.split("\n")] if text else []
         except UnicodeDecodeError:
             raise invalid(f"{name[:100]!r} is not UTF-8 text") from None
         except (KeyError, *_ZIP_ERRORS):

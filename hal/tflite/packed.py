@@ -22,7 +22,8 @@ def check_unpacking(call: Call, position: int, tensor: Table) -> None:
     bits, name = BITS.get(tensor.number(1, "b")), call.builtin.name
     if not bits and not tensor.table(6):
         return
-    x, weights = call[0], call[position]
+    weights = call[position]
+    x = call.inputs[0] or weights  # the operands are not checked yet
     symmetric_hybrid = (
         name == "FULLY_CONNECTED"
         and (x.dtype.kind, weights.dtype.kind) == ("f", "i")

@@ -14,11 +14,13 @@ from nnhal.hal.tflite.reader import File
 from nnhal.server.kernels.contract import Run
 from tests.data import data_file
 from tests.hal.tflite.test_control_flow import accumulate, initialize, loop
+from tests.hal.tflite.test_operators import dense
 from tests.programs import Budget, compiled, fails
-from tests.tflite_files import TfliteFile, random_inputs
+from tests.tflite_files import TfliteFile, random_inputs, sparse
 
 FILES = [
     "generated",
+    "packed",
     "mww_okay_nabu_stateful_int8",
     "tflm_audio_preprocessor_customops",
     "tflm_hello_world_f32",
@@ -32,6 +34,15 @@ WORDS = [0, 1, 2, 3, 4, 17, 255, 65536, 2**24, 2**30, 2**31 - 1, 2**31, 2**32 - 
 
 
 def contents(name):
+    if name == "packed":
+        file = dense(lambda main: main.constant(np.arange(16, dtype=np.uint8), "int4", [4, 8], scale=0.1))
+        weights = sparse(file.main, np.eye(4, dtype=np.float32))
+        file.main.returns(
+            file.main.op(
+                "FULLY_CONNECTED", [2, weights, -1], file.main.tensor("float32", [2, 4]), "FullyConnected"
+            )
+        )
+        return bytes(file)
     if name != "generated":
         return data_file(f"models/{name}.tflite").read_bytes()
     file = TfliteFile()

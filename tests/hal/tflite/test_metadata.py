@@ -140,8 +140,8 @@ def test_value_labels_name_the_elements_and_stay_text(nnhal):
     assert "\x1b" not in nnhal("info model.tflite").stdout
 
 
-@pytest.mark.parametrize("text", ["a\n\nbé\n", "\ufeffa\r\n\r\nbé", "a \r\t\rbé\r"])
-def test_a_label_is_a_line_even_if_it_is_empty(text):
+@pytest.mark.parametrize("text", ["a\n\nbé\n \n\n", "\ufeffa\r\n\r\nbé", "a \r\t\rbé\r"])
+def test_labels_however_they_were_saved(text):
     [metadata] = import_tflite(image_file(described([], [labels()]), text.encode())).interface.output_metadata
     assert metadata == TensorMetadata(axis_labels=["a", "", "bé"])
 
