@@ -1,9 +1,7 @@
 """The blocking client. `nnhal.client.aio` has the same names, awaited."""
 
-from typing import Any
-
-from nnhal.client._runtime.base import Blocking
 from nnhal.client._runtime.blocking import BlockingRuntime, finish
+from nnhal.client._runtime.flavours import Blocking
 from nnhal.client.burst import Burst
 from nnhal.client.device import CONNECT_TIMEOUT, Device
 from nnhal.client.endpoint import Endpoint, Tls
@@ -46,6 +44,6 @@ def connect(
     return finish(Device[Blocking]._connect(BlockingRuntime(), Endpoint(target, token, tls), timeout))
 
 
-def embedded(**settings: Any) -> Device[Blocking]:
+def embedded(**settings: object) -> Device[Blocking]:
     """Starts a private server in a child process. The keywords are the flags of `nnhal serve`."""
     return finish(Device[Blocking]._embed(BlockingRuntime(), settings))

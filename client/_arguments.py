@@ -1,12 +1,13 @@
 """A caller's arguments, checked against the model and encoded as the bytes that will be sent."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nnhal.client._encoding.requests import EncodedRequest, encode_request
 from nnhal.client._encoding.tensors import checked_array, raw_bytes
+from nnhal.client._session.connection import Connection
 from nnhal.client.storage import Buffer, ServerMemory
 from nnhal.hal import (
     DataLocation,
@@ -17,29 +18,19 @@ from nnhal.hal import (
     RequestArgument,
     RequestMemoryPool,
     TensorInfo,
-    serde,
 )
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.model import Bytes
-from nnhal.hal.tensor import fits, known
+from nnhal.hal.tensor import Array, fits, known
 from nnhal.hal.wire.framing import field_header, tensor_fields
 from nnhal.hal.wire.short_form import flatten_shapes
-from nnhal.protos.v1 import model_pb2, request_pb2
-from nnhal.protos.v1.prepared_model_pb2 import ExecuteRequest, ExecuteWithConfigRequest
+from nnhal.protos.v1 import request_pb2
+from nnhal.protos.v1.prepared_model_pb2 import ExecuteRequest
+
+Argument: TypeAlias = Array | Buffer[Any] | ServerMemory[Any] | None
 
 _MOST_LAYOUTS = 256
 _ANY_SIZE = 2**32  # the capacity offered for an output of open shape; it costs nothing
 _INPUTS = ExecuteRequest.INPUTS_FIELD_NUMBER
-
-
-class EncodedRequest(NamedTuple):
-    """Fields of an execution's message. Every such message numbers them alike."""
-
-    fields: bytes
-    shapes: bytes | None = None  # the `input_shapes` field of the short form; None for a whole Request
-    pool_count: int = 0
-    resendable: bool = True  # needs nothing on the server but the model, and so may be sent again
-    keep: object = None  # what must stay alive on the server until the reply
 
 
 class _Layout(NamedTuple):
@@ -47,20 +38,27 @@ class _Layout(NamedTuple):
     shapes: bytes
 
 
-class Interface:
+class ArgumentEncoder:
+    """Checks and copies the arguments of one model's executions."""
+
     def __init__(
-        self, inputs: list[TensorInfo], outputs: list[TensorInfo], signatures: list[ModelSignature]
+        self,
+        connection: Connection,
+        inputs: list[TensorInfo],
+        outputs: list[TensorInfo],
+        signatures: list[ModelSignature],
     ) -> None:
+        self._connection = connection
         self.inputs = inputs
         self.outputs = outputs
         namings = [*(signature.input_names for signature in signatures), [info.name for info in inputs]]
         self._positions = {name: position for names in namings for position, name in enumerate(names)}
         self._layouts: dict[object, _Layout] = {}  # for the dtypes and shapes that have passed the checks
 
-    def capture(self, args: Sequence[Any], named: Mapping[str, Any], head: bytes = b"") -> EncodedRequest:
-        """In the short form if every input is an array.
+    def encode(self, args: Sequence[Any], named: Mapping[str, object], head: bytes = b"") -> EncodedRequest:
+        """Uses the short form if every input is an array.
 
-        With a `head`, that form is a whole message (head, shapes, inputs), which need not be copied again.
+        Given a `head`, the short form is a complete message, which need not be copied again to be sent.
         """
         try:
             layout = None if named else self._layouts.get(tuple([(a.dtype, a.shape) for a in args]))
@@ -69,7 +67,7 @@ class Interface:
         if layout is None:
             args = self.arrange(args, named)
             if any(value is None or isinstance(value, Buffer | ServerMemory) for value in args):
-                return self.capture_request(args, None, ExecutionConfig())
+                return self.encode_whole(args, None, ExecutionConfig())
             layout = self._layout_of(args)
         start = head and head + layout.shapes
         pieces: list[Any] = [start]
@@ -81,10 +79,10 @@ class Interface:
             pieces = [start, *tensor_fields(_INPUTS, map(np.ascontiguousarray, args))]
             return EncodedRequest(b"".join(pieces), layout.shapes)
 
-    def arrange(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    def arrange(self, args: Sequence[object], named: Mapping[str, object]) -> list[Argument]:
         """One checked value for each input, in order."""
-        if len(args) == 1 and isinstance(args[0], Mapping):
-            args, named = [], {**args[0], **named}
+        if len(args) == 1 and isinstance(by_name := args[0], Mapping):
+            args, named = [], {**by_name, **named}
         given = dict(enumerate(args))
         for name, value in named.items():
             if name not in self._positions:
@@ -95,23 +93,27 @@ class Interface:
             raise invalid(f"expected {len(self.inputs)} inputs ({self._describe()}), got {len(given)}")
         return [_checked(given[position], info) for position, info in enumerate(self.inputs)]
 
-    def capture_request(
-        self, values: Sequence[Any], outputs: Sequence[Buffer[Any] | None] | None, config: ExecutionConfig
+    def encode_whole(
+        self,
+        values: Sequence[Argument],
+        outputs: Sequence[Buffer[Any] | None] | None,
+        config: ExecutionConfig,
     ) -> EncodedRequest:
-        """Takes what `arrange` gave. Each argument gets a pool of its own."""
+        """Makes a whole HAL Request of what `arrange` gave. Each argument gets a pool of its own."""
         outputs = [None] * len(self.outputs) if outputs is None else outputs
         require(
             len(outputs) == len(self.outputs), f"expected {len(self.outputs)} outputs, got {len(outputs)}"
         )
         request = Request()
 
-        def place(pool: Memory | Buffer[Any], length: int = 0, shape: Any = ()) -> RequestArgument:
-            entry = (
-                RequestMemoryPool(pool=pool)
-                if isinstance(pool, Memory)
-                else RequestMemoryPool(token=pool.token)
-            )
-            request.pools.append(entry)
+        def place(
+            pool: Memory | Buffer[Any], length: int = 0, shape: Sequence[int] | None = ()
+        ) -> RequestArgument:
+            if isinstance(pool, Memory):
+                request.pools.append(RequestMemoryPool(pool=pool))
+            else:
+                require(pool._connection is self._connection, "the Buffer belongs to another device")
+                request.pools.append(RequestMemoryPool(token=pool.token))
             location = DataLocation(pool_index=len(request.pools) - 1, length=length)
             return RequestArgument(location=location, dimensions=shape or ())
 
@@ -121,7 +123,7 @@ class Interface:
             elif isinstance(value, Buffer):
                 request.inputs.append(place(value))
             elif isinstance(value, ServerMemory):
-                request.inputs.append(place(value.memory, value.size, value.info.shape))
+                request.inputs.append(place(value.memory, value.size, known(value.info.shape)))
             else:
                 request.inputs.append(place(Memory(data=raw_bytes(value)), value.nbytes, value.shape))
         for info, buffer in zip(self.outputs, outputs, strict=True):
@@ -133,7 +135,7 @@ class Interface:
                 place(buffer) if buffer else place(Memory(size=size), size, known(info.shape))
             )
         remote = [value for value in (*values, *outputs) if isinstance(value, Buffer | ServerMemory)]
-        return capture_hal(request, config)._replace(keep=remote)
+        return encode_request(request, config)._replace(keep_alive=remote)
 
     def _layout_of(self, arrays: Sequence[Any]) -> _Layout:
         key = tuple((array.dtype, array.shape) for array in arrays)
@@ -153,35 +155,7 @@ class Interface:
         return ", ".join(f"{info.name!r}: {info}" for info in self.inputs)
 
 
-def capture_hal(request: Request, config: ExecutionConfig) -> EncodedRequest:
-    """The `request` and `config` fields, with the pools' data copied once."""
-    pieces: list[Bytes] = [serde.to_bytes(dataclasses.replace(request, pools=[]))]
-    for entry in request.pools:
-        data = (
-            memoryview(entry.pool.data).cast("B") if entry.pool and len(entry.pool.data) else memoryview(b"")
-        )
-        if entry.pool and data and not (entry.pool.size or entry.pool.handle):
-            head = field_header(model_pb2.Memory.DATA_FIELD_NUMBER, len(data))
-            head = field_header(request_pb2.RequestMemoryPool.POOL_FIELD_NUMBER, len(head) + len(data)) + head
-        else:
-            head, data = serde.to_bytes(entry), memoryview(b"")
-        pieces += field_header(request_pb2.Request.POOLS_FIELD_NUMBER, len(head) + len(data)), head, data
-    head = ExecuteWithConfigRequest(config=serde.to_proto(config)).SerializeToString()
-    head += field_header(ExecuteWithConfigRequest.REQUEST_FIELD_NUMBER, sum(map(len, pieces)))
-    resendable = all(entry.pool and not entry.pool.handle for entry in request.pools)
-    return EncodedRequest(b"".join([head, *pieces]), None, len(request.pools), resendable)
-
-
-def execution_config(loop_timeout: float | None, measure_timing: bool = False) -> ExecutionConfig:
-    require(
-        loop_timeout is None or 0 <= loop_timeout <= 15,
-        f"the loop timeout must be 0 to 15 s, got {loop_timeout}",
-    )
-    duration_ns = -1 if loop_timeout is None else int(loop_timeout * 1e9)
-    return ExecutionConfig(measure_timing=measure_timing, loop_timeout_duration_ns=duration_ns)
-
-
-def _checked(value: Any, info: TensorInfo) -> Any:
+def _checked(value: object, info: TensorInfo) -> Argument:
     if isinstance(value, ServerMemory):
         same = value.info.dtype == info.dtype and fits(info.shape, value.info.shape)
         require(same, f"input {info.name!r} must be {info}, got server memory that holds {value.info}")

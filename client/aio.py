@@ -1,10 +1,8 @@
 """The asyncio client: the blocking one's names, awaited. `async with` needs no `await` of its own."""
 
-from typing import Any
-
 from nnhal.client import Buffer, Burst, Device, Execution, Fence, Pending, PreparedModel, ServerMemory
 from nnhal.client._runtime.aio import AsyncioRuntime
-from nnhal.client._runtime.base import Asyncio, Awaited
+from nnhal.client._runtime.flavours import Asyncio, Awaited
 from nnhal.client.device import CONNECT_TIMEOUT
 from nnhal.client.endpoint import Endpoint, Tls
 from nnhal.hal.ev import Preprocess
@@ -37,6 +35,6 @@ def connect(
     return Awaited(Device[Asyncio]._connect(AsyncioRuntime(), Endpoint(target, token, tls), timeout))
 
 
-def embedded(**settings: Any) -> Awaited[Device[Asyncio]]:
+def embedded(**settings: object) -> Awaited[Device[Asyncio]]:
     """Starts a private server in a child process. The keywords are the flags of `nnhal serve`."""
     return Awaited(Device[Asyncio]._embed(AsyncioRuntime(), settings))

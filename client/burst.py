@@ -2,17 +2,22 @@
 
 import math
 import weakref
-from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Self
 
-from nnhal.client._arguments import EncodedRequest, Interface, capture_hal, execution_config
+from nnhal.client._arguments import ArgumentEncoder
+from nnhal.client._burst.call import BurstCall
 from nnhal.client._burst.dispatcher import Dispatcher
-from nnhal.client._runtime.base import F, Resource, hal_method, operation
-from nnhal.client._runtime.promise import deadline_in, deadline_in_ns, unavailable
+from nnhal.client._burst.memories import StoredMemories
+from nnhal.client._burst.read_ahead import Items, ReadAhead
+from nnhal.client._encoding.requests import EncodedRequest, encode_request, execution_config
+from nnhal.client._runtime.base import Coro
+from nnhal.client._runtime.deadlines import deadline_in, deadline_in_ns
+from nnhal.client._runtime.flavours import F, Resource, operation
 from nnhal.client._session.model_handle import ModelHandle
 from nnhal.client.pending import Pending
 from nnhal.client.pipeline import IN_FLIGHT, Pipeline
-from nnhal.hal import ExecutionConfig, ExecutionResult, HalError, Memory, Request
+from nnhal.hal import ExecutionConfig, ExecutionResult, HalError, Request
 from nnhal.hal.tensor import Array
 from nnhal.protos.v1 import burst_pb2 as pb
 
@@ -21,31 +26,44 @@ class Burst(Resource[F]):
     """One stream of executions. Many threads or tasks may use it at once; their calls share frames."""
 
     def __init__(
-        self, model: ModelHandle, interface: Interface, *, stateful: bool, measure_timing: bool
+        self, model: ModelHandle, encoder: ArgumentEncoder, *, stateful: bool, measure_timing: bool
     ) -> None:
         self._runtime = model.runtime
-        self._interface = interface
+        self._encoder = encoder
         self._dispatcher = Dispatcher(
-            model, interface.outputs, stateful=stateful, measure_timing=measure_timing
+            model, encoder.outputs, stateful=stateful, measure_timing=measure_timing
         )
-        self._stored_on: dict[int, object] = {}  # the stream that holds each memory identifier
+        self._memories = StoredMemories(self._dispatcher)
 
     @operation
     def run(
-        self, /, *inputs: Any, timeout: float | None = None, loop_timeout: float | None = None, **named: Any
-    ) -> Coroutine[Any, Any, list[Array]]:
+        self,
+        /,
+        *inputs: object,
+        timeout: float | None = None,
+        loop_timeout: float | None = None,
+        **named: object,
+    ) -> Coro[list[Array]]:
         """As `PreparedModel.run`, and quicker."""
         return self._submit(inputs, named, timeout, loop_timeout)._result()
 
     def submit(
-        self, /, *inputs: Any, timeout: float | None = None, loop_timeout: float | None = None, **named: Any
+        self,
+        /,
+        *inputs: object,
+        timeout: float | None = None,
+        loop_timeout: float | None = None,
+        **named: object,
     ) -> Pending[F]:
         """Starts an execution and returns at once, under asyncio too."""
-        return self._submit(inputs, named, timeout, loop_timeout)
+        call = self._submit(inputs, named, timeout, loop_timeout)
+        if timeout is not None:
+            self._dispatcher.enforce_deadline(call)
+        return call
 
     def map(
         self,
-        items: Iterable[Any] | AsyncIterable[Any],
+        items: Items,
         *,
         timeout: float | None = None,
         loop_timeout: float | None = None,
@@ -54,18 +72,18 @@ class Burst(Resource[F]):
     ) -> Pipeline:
         """Runs each item (an array, or a tuple or dict of them) and yields the results in order.
 
-        An item's `timeout` counts from its submission, which is up to `in_flight` items ahead of the reader.
+        At most `in_flight` items are ahead of the reader. A `timeout` counts from when its item is taken, and
+        items are taken no faster than they can be answered within it.
         """
-        return Pipeline(
-            self._dispatcher, self._submitter(timeout, loop_timeout), items, in_flight, return_errors
-        )
+        read_ahead = self._read_ahead(items, timeout, loop_timeout, in_flight)
+        return Pipeline(self._runtime, read_ahead, return_errors=return_errors)
 
     @operation
     async def close(self) -> None:
         """Waits for the executions that have been submitted."""
         await self._close()
 
-    @hal_method
+    @operation
     def execute_synchronously(
         self,
         request: Request,
@@ -73,30 +91,35 @@ class Burst(Resource[F]):
         measure_timing: bool = False,
         deadline_ns: int = -1,
         loop_timeout_duration_ns: int = -1,
-    ) -> Coroutine[Any, Any, ExecutionResult]:
+    ) -> Coro[ExecutionResult]:
         """A pool with data is stored under its identifier; an empty `Memory()` stands for it later."""
         config = ExecutionConfig(
             measure_timing=measure_timing, loop_timeout_duration_ns=loop_timeout_duration_ns
         )
         return self._execute(request, memory_identifier_tokens, config, deadline_ns)
 
-    @hal_method
+    @operation
     def execute_synchronously_with_config(
         self,
         request: Request,
         memory_identifier_tokens: Sequence[int] | None,
         config: ExecutionConfig,
         deadline_ns: int = -1,
-    ) -> Coroutine[Any, Any, ExecutionResult]:
+    ) -> Coro[ExecutionResult]:
         return self._execute(request, memory_identifier_tokens, config, deadline_ns)
 
-    @hal_method
+    @operation
     async def release_memory_resource(self, memory_identifier_token: int) -> None:
-        call: Pending[F] = Pending(self._dispatcher, EncodedRequest(b""))
+        call = BurstCall(self._dispatcher, EncodedRequest(b""))
         call.raw, call.release = True, memory_identifier_token
-        self._stored_on.pop(memory_identifier_token, None)
+        self._memories.forget(memory_identifier_token)
         self._dispatcher.submit(call)
         await call._result()
+
+    # The HAL's own spelling.
+    executeSynchronously = execute_synchronously
+    executeSynchronouslyWithConfig = execute_synchronously_with_config
+    releaseMemoryResource = release_memory_resource
 
     async def __aexit__(self, *failure: object) -> None:
         if failure[0]:
@@ -113,29 +136,33 @@ class Burst(Resource[F]):
         for call in self._dispatcher.close():
             await call._wait()
 
-    def _submitter(
-        self, timeout: float | None, loop_timeout: float | None
-    ) -> Callable[[tuple[Any, ...]], Pending[F]]:
-        named: dict[str, Any] = {}
-        return lambda inputs: self._submit(inputs, named, timeout, loop_timeout)
+    def _read_ahead(
+        self, items: Items, timeout: float | None, loop_timeout: float | None, in_flight: int
+    ) -> ReadAhead:
+        named: dict[str, object] = {}
+
+        def submit(inputs: tuple[object, ...]) -> BurstCall:
+            return self._submit(inputs, named, timeout, loop_timeout)
+
+        return ReadAhead(self._dispatcher, submit, items, in_flight, timeout)
 
     def _submit(
         self,
-        inputs: Sequence[Any],
-        named: Mapping[str, Any],
+        inputs: Sequence[object],
+        named: Mapping[str, object],
         timeout: float | None,
         loop_timeout: float | None,
     ) -> Pending[F]:
-        dispatcher, interface = self._dispatcher, self._interface
+        dispatcher, encoder = self._dispatcher, self._encoder
         try:
             deadline = math.inf if timeout is None else deadline_in(timeout)
             if loop_timeout is None:
-                encoded = interface.capture(inputs, named)
+                encoded = encoder.encode(inputs, named)
             else:
                 config = execution_config(loop_timeout, dispatcher.measure_timing)
-                encoded = interface.capture_request(interface.arrange(inputs, named), None, config)
+                encoded = encoder.encode_whole(encoder.arrange(inputs, named), None, config)
         except HalError as error:
-            dispatcher.fail(None, error)
+            dispatcher.queue.fail(None, error)
             raise
         call: Pending[F] = Pending(dispatcher, encoded, deadline)
         dispatcher.submit(call)
@@ -143,31 +170,13 @@ class Burst(Resource[F]):
 
     def _execute(
         self, request: Request, identifiers: Sequence[int] | None, config: ExecutionConfig, deadline_ns: int
-    ) -> Coroutine[Any, Any, ExecutionResult]:
-        encoded = capture_hal(request, config)
+    ) -> Coro[ExecutionResult]:
+        encoded = encode_request(request, config)
         if identifiers is not None:
-            fields = pb.BurstExecuteWithConfigRequest(
-                memory_identifier_tokens=identifiers
-            ).SerializeToString()
-            reuses = self._track_memories(request, identifiers)
-            encoded = EncodedRequest(encoded.fields + fields, resendable=encoded.resendable and not reuses)
-        call: Pending[F] = Pending(self._dispatcher, encoded, deadline_in_ns(deadline_ns))
+            field = pb.BurstExecuteWithConfigRequest(memory_identifier_tokens=identifiers).SerializeToString()
+            encoded = EncodedRequest(encoded.fields + field, resendable=encoded.resendable)
+        call = BurstCall(self._dispatcher, encoded, deadline_in_ns(deadline_ns))
         call.raw = True
+        self._memories.track(call, request, identifiers or ())
         self._dispatcher.submit(call)
         return call._result()
-
-    def _track_memories(self, request: Request, identifiers: Sequence[int]) -> bool:
-        """Says whether the request counts on memory that was stored earlier."""
-        stream, reuses = self._dispatcher.stream, False
-        for identifier, entry in zip(identifiers, request.pools, strict=False):
-            if identifier >= 0 and entry.pool and len(entry.pool.data):
-                self._stored_on[identifier] = stream
-                if stream:
-                    stream.session.pins.add(stream)
-            elif identifier >= 0 and entry.pool == Memory():
-                reuses = True
-                if self._stored_on.get(identifier) not in (stream, None):
-                    raise unavailable(
-                        f"memory identifier {identifier} was lost with the connection to its server"
-                    )
-        return reuses

@@ -3,26 +3,33 @@
 import dataclasses
 import math
 import os
-import pickle
-from collections.abc import Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Self, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
 
-from nnhal.client._runtime.base import F, Resource, Runtime, hal_method, operation
-from nnhal.client._runtime.promise import deadline_in, deadline_in_ns
-from nnhal.client._session import preparation
+from nnhal.client._encoding.tensors import as_array, raw_bytes
+from nnhal.client._runtime.base import Coro, Runtime
+from nnhal.client._runtime.deadlines import deadline_in, deadline_in_ns
+from nnhal.client._runtime.flavours import F, Resource, operation
 from nnhal.client._session.child_server import ChildServer
 from nnhal.client._session.connection import Connection
-from nnhal.client._session.model_handle import ModelHandle
-from nnhal.client._session.preparation import Progress, Recipe
-from nnhal.client._session.remote import Handle
 from nnhal.client._session.session import Session
+from nnhal.client._session.sources import (
+    CachedModel,
+    ModelSource,
+    NamedModel,
+    Progress,
+    UploadedModel,
+    call_with_model,
+    uses_server_memory,
+)
+from nnhal.client._single_ops import SingleOps
 from nnhal.client.endpoint import Endpoint
 from nnhal.client.fence import Fence
 from nnhal.client.model import PreparedModel
-from nnhal.client.storage import Buffer, ServerMemory
+from nnhal.client.storage import Buffer, ServerMemory, copy_in_chunks
 from nnhal.hal import (
     BufferDesc,
     BufferRole,
@@ -42,14 +49,13 @@ from nnhal.hal.loading import load_model, require_signature
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import from_proto, to_proto
 from nnhal.hal.tensor import Array, merge
-from nnhal.hal.wire.model_file import digest, encode_model
+from nnhal.hal.wire.model_file import encode_model
 from nnhal.protos.v1 import device_pb2 as pb
 from nnhal.protos.v1 import fence_pb2, memory_pb2
 
 M = TypeVar("M", bound=Message)
 
 CONNECT_TIMEOUT = 10.0
-_MOST_SINGLE_OPS = 64
 
 
 class Device(Resource[F]):
@@ -59,7 +65,7 @@ class Device(Resource[F]):
         self._runtime = connection.runtime
         self._connection = connection
         self._server = server
-        self._single_ops: dict[bytes, PreparedModel[F]] = {}
+        self._single_ops: SingleOps[F] = SingleOps(connection)
 
     @classmethod
     async def _connect(
@@ -70,7 +76,7 @@ class Device(Resource[F]):
         return cls(connection, server)
 
     @classmethod
-    async def _embed(cls, runtime: Runtime, settings: dict[str, Any]) -> Self:
+    async def _embed(cls, runtime: Runtime, settings: Mapping[str, object]) -> Self:
         server = await runtime.offload(lambda: ChildServer(settings))
         return await cls._connect(runtime, Endpoint(server.address), CONNECT_TIMEOUT, server)
 
@@ -95,29 +101,24 @@ class Device(Resource[F]):
     ) -> PreparedModel[F]:
         """Prepares a Model or a model file, uploading it only if the server has not cached it.
 
-        The cache token is the model's hash unless one is given; b"" asks for no caching. With
-        `preprocess`, the model takes camera frames or encoded images in place of its image input.
+        The cache token is the model's hash unless one is given; b"" asks for no caching. A token that stands
+        for another model is taken over. With `preprocess`, the model takes camera frames or encoded images in
+        place of its image input.
         """
         deadline = deadline_in(timeout)
+        config = PrepareModelConfig(
+            preference=preference, priority=priority, max_batch=max_batch, reference_kernels=reference_kernels
+        )
 
-        def encode() -> tuple[list[Bytes], bytes, FrameMapper | None]:
+        def encode() -> tuple[UploadedModel, FrameMapper | None]:
             loaded = model if isinstance(model, Model) else load_model(model, signature=signature)
             require_signature(loaded.interface.signatures, signature)
             loaded, mapper = with_preprocess(loaded, preprocess) if preprocess else (loaded, None)
-            pieces = _snapshot(loaded) if loaded is model else encode_model(loaded)
-            # What server memory holds is no part of the hash.
-            cacheable = not any(pool.handle for pool in loaded.pools)
-            return pieces, digest(pieces) if cache_token is None and cacheable else cache_token or b"", mapper
+            source = UploadedModel.of(loaded, config, copy=isinstance(model, Model), progress=progress)
+            return source.cached_as(cache_token), mapper
 
-        pieces, token, mapper = await self._runtime.offload(encode)
-        config = PrepareModelConfig(
-            preference=preference,
-            priority=priority,
-            cache_token=token,
-            max_batch=max_batch,
-            reference_kernels=reference_kernels,
-        )
-        prepared = await self._prepare(preparation.by_token_or_upload(pieces, config, progress), deadline)
+        source, mapper = await self._runtime.offload(encode)
+        prepared = await self._prepare(source, deadline)
         prepared._frame_mapper = mapper
         return prepared
 
@@ -132,45 +133,37 @@ class Device(Resource[F]):
     ) -> PreparedModel[F]:
         """One of the models that the server was started with."""
         config = PrepareModelConfig(preference=preference, priority=priority, max_batch=max_batch)
-        return await self._prepare(preparation.by_name(name, config), math.inf)
+        return await self._prepare(NamedModel(name, config))
 
     @operation
     async def list_models(self) -> list[str]:
         return (await self._ask("listModels", pb.ModelNames)).names[:]
 
     @operation
-    async def run_op(self, name: str, inputs: Sequence[Any], /, **attributes: Any) -> list[Array]:
+    def run_op(self, name: str, inputs: Sequence[object], /, **attributes: object) -> Coro[list[Array]]:
         """Runs one operator, such as "CONV_2D" or "ev.tessellate", with no model to build."""
-        from nnhal.hal.graph.single_op import single_op_model
-
-        # Arrays count by their type alone, so a repeated call builds nothing.
-        plain = all(isinstance(each, np.ndarray) for each in inputs)
-        key = pickle.dumps((name, [(x.dtype, x.shape) for x in inputs], attributes)) if plain else b""
-        if prepared := self._single_ops.pop(key, None):
-            arrays: list[Any] = [
-                np.asarray(x, info.dtype) for x, info in zip(inputs, prepared.inputs, strict=True)
-            ]
-        else:
-            model, arrays = single_op_model(name, inputs, **attributes)
-            pieces = _snapshot(model)
-            key, recipe = key or digest(pieces), preparation.by_upload(pieces, PrepareModelConfig())
-            prepared = self._single_ops.pop(key, None) or await self._prepare(recipe, math.inf)
-        self._single_ops[key] = prepared
-        for stale in list(self._single_ops)[:-_MOST_SINGLE_OPS]:
-            self._single_ops.pop(stale, None)
-        return await prepared._run(prepared._capture(arrays, {}), math.inf, None)
+        return self._single_ops.run(name, inputs, attributes)
 
     @operation
-    async def upload(self, data: Array | Bytes) -> ServerMemory[F]:
+    def upload(self, data: Array | Bytes) -> Coro[ServerMemory[F]]:
         """Sends an input or a model's constants once, to be used any number of times."""
-        array = data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
-        memory = await self._create_memory(TensorInfo(shape=array.shape, dtype=array.dtype))
-        await memory._write(array, 0)
-        return memory
+        array = as_array(data)
+        info, typed = (
+            TensorInfo(shape=array.shape, dtype=array.dtype),
+            isinstance(data, np.ndarray | np.generic),
+        )
+        chunks = copy_in_chunks(raw_bytes(array))
+
+        async def send() -> ServerMemory[F]:
+            memory = await self._create_memory(info, typed=typed)
+            await memory._write(chunks, 0)
+            return memory
+
+        return send()
 
     @operation
     async def create_memory(self, size: int) -> ServerMemory[F]:
-        return await self._create_memory(TensorInfo(shape=(size,), dtype=np.dtype(np.uint8)))
+        return await self._create_memory(TensorInfo(shape=(size,), dtype=np.dtype(np.uint8)), typed=False)
 
     @operation
     async def create_buffer(
@@ -196,43 +189,39 @@ class Device(Resource[F]):
         )
 
         async def create(session: Session) -> Fence[F]:
-            return Fence(
-                session,
-                (
-                    await session.call("IFence/create", request, fence_pb2.CreateFenceReply, creates=True)
-                ).fence,
-            )
+            reply = await session.call("IFence/create", request, fence_pb2.CreateFenceReply, creates=True)
+            return Fence(session, reply.fence)
 
-        return await self._connection.persistently(create, math.inf)
+        return await self._connection.use(create)
 
     @operation
     async def close(self) -> None:
         await self._close()
 
-    @hal_method
+    @operation
     async def get_capabilities(self) -> Capabilities:
         return from_proto(Capabilities, await self._ask("getCapabilities", pb.Capabilities))
 
-    @hal_method
+    @operation
     async def get_number_of_cache_files_needed(self) -> NumberOfCacheFiles:
         return from_proto(
             NumberOfCacheFiles, await self._ask("getNumberOfCacheFilesNeeded", pb.NumberOfCacheFiles)
         )
 
-    @hal_method
+    @operation
     async def get_supported_extensions(self) -> list[Extension]:
         reply = await self._ask("getSupportedExtensions", pb.SupportedExtensions)
         return [from_proto(Extension, extension) for extension in reply.extensions]
 
-    @hal_method
+    @operation
     async def get_type(self) -> DeviceType:
         return DeviceType((await self._ask("getType", pb.GetTypeReply)).type)
 
-    @hal_method
+    @operation
     async def get_version_string(self) -> str:
         return (await self._ask("getVersionString", pb.GetVersionStringReply)).version
 
-    @hal_method
+    @operation
     async def get_supported_operations(self, model: Model) -> list[bool]:
         return (await self._support(model)).supported[:]
 
@@ -241,7 +230,7 @@ class Device(Resource[F]):
         """Why each unsupported operation is so, by its index."""
         return {index: reason for index, reason in enumerate((await self._support(model)).reasons) if reason}
 
-    @hal_method
+    @operation
     async def prepare_model(
         self,
         model: Model,
@@ -251,25 +240,21 @@ class Device(Resource[F]):
         token: bytes = b"",
     ) -> PreparedModel[F]:
         config = PrepareModelConfig(preference=preference, priority=priority, cache_token=token)
-        return await self._prepare(
-            preparation.by_upload(_snapshot(model), config), deadline_in_ns(deadline_ns)
-        )
+        return await self._prepare(UploadedModel.of(model, config), deadline_in_ns(deadline_ns))
 
-    @hal_method
+    @operation
     async def prepare_model_with_config(self, model: Model, config: PrepareModelConfig) -> PreparedModel[F]:
-        recipe = preparation.by_upload(_snapshot(model), dataclasses.replace(config, deadline_ns=-1))
-        return await self._prepare(recipe, deadline_in_ns(config.deadline_ns))
+        source = UploadedModel.of(model, dataclasses.replace(config, deadline_ns=-1))
+        return await self._prepare(source, deadline_in_ns(config.deadline_ns))
 
-    @hal_method
+    @operation
     async def prepare_model_from_cache(
         self, token: bytes, deadline_ns: int = -1, config: PrepareModelConfig | None = None
     ) -> PreparedModel[F]:
-        recipe = preparation.by_token(
-            token, dataclasses.replace(config or PrepareModelConfig(), deadline_ns=-1)
-        )
-        return await self._prepare(recipe, deadline_in_ns(deadline_ns))
+        source = CachedModel(token, dataclasses.replace(config or PrepareModelConfig(), deadline_ns=-1))
+        return await self._prepare(source, deadline_in_ns(deadline_ns))
 
-    @hal_method
+    @operation
     async def allocate(
         self,
         desc: BufferDesc,
@@ -279,42 +264,44 @@ class Device(Resource[F]):
     ) -> Buffer[F]:
         return await self._allocate(desc, prepared_models, input_roles, output_roles)
 
+    # The HAL's own spelling.
+    getCapabilities = get_capabilities
+    getNumberOfCacheFilesNeeded = get_number_of_cache_files_needed
+    getSupportedExtensions = get_supported_extensions
+    getType = get_type
+    getVersionString = get_version_string
+    getSupportedOperations = get_supported_operations
+    prepareModel = prepare_model
+    prepareModelWithConfig = prepare_model_with_config
+    prepareModelFromCache = prepare_model_from_cache
+
     async def _close(self) -> None:
         await self._connection.close()
         if self._server:
             await self._runtime.offload(self._server.stop)
 
     async def _ask(self, method: str, reply: type[M]) -> M:
-        return await self._connection.persistently(
-            lambda session: session.call(f"IDevice/{method}", b"", reply), math.inf
-        )
+        return await self._connection.use(lambda session: session.call(f"IDevice/{method}", b"", reply))
 
     async def _support(self, model: Model) -> pb.SupportedOperations:
         pieces = encode_model(model)
 
         async def ask(session: Session) -> pb.SupportedOperations:
             method, request = "IDevice/getSupportedOperations", pb.GetSupportedOperationsRequest()
-            return await preparation.call_with_model(
-                session, method, request, pieces, pb.SupportedOperations, math.inf
-            )
+            return await call_with_model(session, method, request, pieces, pb.SupportedOperations, math.inf)
 
-        return await self._connection.persistently(ask, math.inf)
+        return await self._connection.use(ask, resendable=not uses_server_memory(model))
 
-    async def _prepare(self, recipe: Recipe, deadline: float) -> PreparedModel[F]:
-        async def prepare(session: Session) -> PreparedModel[F]:
-            reply, from_cache = await recipe(session, deadline)
-            handle = ModelHandle(self._connection, recipe, Handle(session, reply.prepared_model))
-            return PreparedModel(handle, reply, from_cache=from_cache)
+    def _prepare(self, source: ModelSource, deadline: float = math.inf) -> Coro[PreparedModel[F]]:
+        return PreparedModel._prepare(self._connection, source, deadline)
 
-        return await self._connection.persistently(prepare, deadline)
-
-    async def _create_memory(self, info: TensorInfo) -> ServerMemory[F]:
+    async def _create_memory(self, info: TensorInfo, *, typed: bool) -> ServerMemory[F]:
         async def create(session: Session) -> ServerMemory[F]:
             request = memory_pb2.CreateMemoryRequest(size=info.nbytes)
             reply = await session.call("IMemory/create", request, memory_pb2.CreateMemoryReply, creates=True)
-            return ServerMemory(session, reply.memory, info)
+            return ServerMemory(session, reply.memory, info, typed=typed)
 
-        return await self._connection.persistently(create, math.inf)
+        return await self._connection.use(create)
 
     async def _allocate(
         self,
@@ -330,7 +317,7 @@ class Device(Resource[F]):
             raise invalid("a buffer's models must have been prepared on this device")
 
         async def allocate(session: Session) -> Buffer[F]:
-            handles = [(await model._handle.current(math.inf)).handle for model in models]
+            handles = [(await model._handle.current(math.inf)).name for model in models]
             request = pb.AllocateRequest(
                 desc=to_proto(desc),
                 prepared_models=[pb.IPreparedModelParcel(prepared_model=handle) for handle in handles],
@@ -342,11 +329,12 @@ class Device(Resource[F]):
             model = models[role.model_index]
             info = (model.inputs if input_roles else model.outputs)[role.io_index]
             shape = merge(info.shape, tuple(extent or None for extent in desc.dimensions) or None)
-            return Buffer(session, reply.buffer, reply.token, dataclasses.replace(info, name="", shape=shape))
+            return Buffer(
+                self._connection,
+                session,
+                reply.buffer,
+                reply.token,
+                dataclasses.replace(info, name="", shape=shape),
+            )
 
-        return await self._connection.persistently(allocate, math.inf)
-
-
-def _snapshot(model: Model) -> list[Bytes]:
-    """The serialized model, kept to prepare it again, and so out of reach of its owner's later changes."""
-    return [bytes(piece) for piece in encode_model(model)]
+        return await self._connection.use(allocate)

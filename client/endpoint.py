@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from nnhal.client._runtime.base import Metadata
 from nnhal.hal.address import is_local
 from nnhal.hal.errors import invalid, require
 
 File: TypeAlias = str | os.PathLike[str]
+Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
 # A lost server is noticed within the sum of these two. The server permits pings this frequent.
 _PING_AFTER_MS, _PING_TIMEOUT_MS = 4000, 5000

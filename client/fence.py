@@ -5,15 +5,19 @@ from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 
-from nnhal.client._runtime.base import F, hal_method, operation
-from nnhal.client._runtime.promise import deadline_in, missed
-from nnhal.client._session.remote import SessionObject
+from nnhal.client._runtime.deadlines import deadline_in
+from nnhal.client._runtime.errors import missed
+from nnhal.client._runtime.flavours import F, operation
+from nnhal.client._session.objects import SessionObject
 from nnhal.client._session.session import Session, Submission
 from nnhal.hal import ExecutionInfo, ExecutionResult
 from nnhal.hal.serde import from_proto
 from nnhal.protos.v1 import fence_pb2 as pb
 from nnhal.protos.v1 import fenced_execution_callback_pb2 as callback_pb2
 from nnhal.protos.v1 import request_pb2
+
+# The server enforces an execution's deadline and knows how it ended, so its word is awaited this much longer.
+_GRACE_SECONDS = 0.25
 
 
 class Fence(SessionObject[F]):
@@ -47,32 +51,41 @@ class Fence(SessionObject[F]):
     async def activate(self, *, after: "Fence[F] | None" = None) -> None:
         """Signals a fence from `create_fence`: now, or when and if `after` is signalled."""
         [other] = await handles_of([after]) if after else [None]
-        await self._call("IFence/activate", pb.ActivateFenceRequest(fence=self.handle, after=other), Empty)
+        await self._session.call(
+            "IFence/activate", pb.ActivateFenceRequest(fence=self.handle, after=other), Empty
+        )
 
     @operation
     async def fail(self, reason: str = "no reason given") -> None:
         """Fails a fence from `create_fence`, and with it all that waits for it."""
-        await self._call("IFence/activate", pb.ActivateFenceRequest(fence=self.handle, failure=reason), Empty)
+        await self._session.call(
+            "IFence/activate", pb.ActivateFenceRequest(fence=self.handle, failure=reason), Empty
+        )
 
-    @hal_method
+    @operation
     async def get_execution_info(self) -> ExecutionInfo:
         [handle] = await handles_of([self])
         request = callback_pb2.GetExecutionInfoRequest(callback=handle)
-        reply = await self._call(
+        reply = await self._session.call(
             "IFencedExecutionCallback/getExecutionInfo", request, callback_pb2.ExecutionInfo
         )
         return from_proto(ExecutionInfo, reply)
 
+    # The HAL's own spelling.
+    getExecutionInfo = get_execution_info
+
     async def _result(self, timeout: float | None) -> ExecutionResult:
         deadline = deadline_in(timeout)
-        if self._submission:  # whose outcome the server sends unasked
-            if not await self._submission.result.settled(self._runtime, deadline):
+        if submission := self._submission:  # the server sends its outcome unasked
+            if not await submission.result.settled(
+                self._runtime, min(deadline, submission.deadline + _GRACE_SECONDS)
+            ):
                 raise missed("while waiting for the fence")
-            return self._submission.result.unwrap()
+            return submission.result.unwrap()
         request = pb.WaitOnHostRequest(fence=self.handle)
         return from_proto(
             ExecutionResult,
-            await self._call("IFence/waitOnHost", request, request_pb2.ExecutionResult, deadline),
+            await self._session.call("IFence/waitOnHost", request, request_pb2.ExecutionResult, deadline),
         )
 
     async def _close(self) -> None:
@@ -82,7 +95,7 @@ class Fence(SessionObject[F]):
 
 
 async def handles_of(fences: Sequence[Fence[Any]]) -> list[str]:
-    """For a single call, which could otherwise overtake the submissions that it names."""
+    """Waits until the server knows each fence, since a single call could overtake the session's stream."""
     for fence in fences:
         if fence._submission:
             await fence._submission.accepted.settled(fence._runtime)

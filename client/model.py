@@ -2,15 +2,20 @@
 
 import functools
 import math
-from collections.abc import AsyncIterable, Awaitable, Coroutine, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Self
 
-from nnhal.client._arguments import EncodedRequest, Interface, capture_hal, execution_config
+from nnhal.client._arguments import ArgumentEncoder
+from nnhal.client._burst.read_ahead import Items
+from nnhal.client._encoding.requests import EncodedRequest, PoolTracker, encode_request, execution_config
 from nnhal.client._encoding.tensors import arrays_of, parse_outputs, to_array
-from nnhal.client._runtime.base import F, Resource, hal_method, operation
-from nnhal.client._runtime.promise import deadline_in, deadline_in_ns, time_left
+from nnhal.client._runtime.base import Coro
+from nnhal.client._runtime.deadlines import deadline_in, deadline_in_ns, time_left
+from nnhal.client._runtime.flavours import F, Resource, operation
+from nnhal.client._session.connection import Connection
 from nnhal.client._session.model_handle import ModelHandle
-from nnhal.client._session.remote import Handle
+from nnhal.client._session.objects import Handle
+from nnhal.client._session.sources import ModelSource
 from nnhal.client.burst import Burst
 from nnhal.client.execution import Execution
 from nnhal.client.fence import Fence, handles_of
@@ -40,13 +45,20 @@ class PreparedModel(Resource[F]):
         self.stateful = reply.stateful
         self.batching_obstacle = reply.batching_obstacle  # why `max_batch` has no effect; empty if it has
         self.from_cache = from_cache  # True if preparing it uploaded nothing
-        self._interface = Interface(self.inputs, self.outputs, self.signatures)
+        self._encoder = ArgumentEncoder(handle.connection, self.inputs, self.outputs, self.signatures)
         self._frame_mapper: FrameMapper | None = None
+
+    @classmethod
+    async def _prepare(cls, connection: Connection, source: ModelSource, deadline: float = math.inf) -> Self:
+        first = await connection.use(
+            lambda session: source.prepare(session, deadline), deadline, resendable=source.renewable
+        )
+        return cls(ModelHandle(connection, source, first), first.reply, from_cache=first.from_cache)
 
     @property
     def handle(self) -> str:
         """What the wire protocol calls this model, until the next reconnection."""
-        return self._handle.latest.handle
+        return self._handle.latest.name
 
     def frame_mapping(self, frame: Array | Bytes) -> FrameMapping:
         """Takes positions in the results for `frame` back to its own pixels."""
@@ -58,22 +70,22 @@ class PreparedModel(Resource[F]):
     def run(
         self,
         /,
-        *inputs: Any,
+        *inputs: object,
         timeout: float | None = None,
         loop_timeout: float | None = None,
         outputs: Sequence[Buffer[F] | None] | None = None,
-        **named: Any,
-    ) -> Coroutine[Any, Any, list[Array]]:
+        **named: object,
+    ) -> Coro[list[Array]]:
         """One execution in one call. Inputs go by position, by name or in a dict; None omits one.
 
         An output for which `outputs` has a buffer stays there, and the buffer takes its place in the result.
         """
-        deadline, interface = deadline_in(timeout), self._interface
+        deadline, encoder = deadline_in(timeout), self._encoder
         if outputs is None and loop_timeout is None:
-            encoded = self._capture(inputs, named)
+            encoded = self._encode(inputs, named)
         else:
-            encoded = interface.capture_request(
-                interface.arrange(inputs, named), outputs, execution_config(loop_timeout)
+            encoded = encoder.encode_whole(
+                encoder.arrange(inputs, named), outputs, execution_config(loop_timeout)
             )
         return self._run(encoded, deadline, outputs)
 
@@ -81,18 +93,18 @@ class PreparedModel(Resource[F]):
     def submit(
         self,
         /,
-        *inputs: Any,
+        *inputs: object,
         outputs: Sequence[Buffer[F] | None] | None = None,
         wait_for: Sequence[Fence[F]] = (),
         timeout: float | None = None,
         loop_timeout: float | None = None,
         measure_timing: bool = False,
-        **named: Any,
-    ) -> Coroutine[Any, Any, Fence[F]]:
+        **named: object,
+    ) -> Coro[Fence[F]]:
         """Queues an execution behind `wait_for` with no round trip. The fence's `wait` gives the outputs."""
-        deadline, interface = deadline_in(timeout), self._interface
+        deadline, encoder = deadline_in(timeout), self._encoder
         config = execution_config(loop_timeout, measure_timing)
-        encoded = interface.capture_request(interface.arrange(inputs, named), outputs, config)
+        encoded = encoder.encode_whole(encoder.arrange(inputs, named), outputs, config)
         return self._submit(encoded, deadline, wait_for, outputs)
 
     @operation
@@ -102,7 +114,7 @@ class PreparedModel(Resource[F]):
 
     def map(
         self,
-        items: Iterable[Any] | AsyncIterable[Any],
+        items: Items,
         *,
         timeout: float | None = None,
         loop_timeout: float | None = None,
@@ -111,39 +123,35 @@ class PreparedModel(Resource[F]):
     ) -> Pipeline:
         """`Burst.map`, on a burst of its own."""
         burst = self._burst(stateful=False, measure_timing=False)
+        read_ahead = burst._read_ahead(items, timeout, loop_timeout, in_flight)
         return Pipeline(
-            burst._dispatcher,
-            burst._submitter(timeout, loop_timeout),
-            items,
-            in_flight,
-            return_errors,
-            owner=True,
+            self._runtime, read_ahead, return_errors=return_errors, on_close=burst._dispatcher.close
         )
 
     @operation
     async def release(self) -> None:
         await self._close()
 
-    @hal_method
+    @operation
     def execute_synchronously(
         self,
         request: Request,
         measure_timing: bool = False,
         deadline_ns: int = -1,
         loop_timeout_duration_ns: int = -1,
-    ) -> Coroutine[Any, Any, ExecutionResult]:
+    ) -> Coro[ExecutionResult]:
         config = ExecutionConfig(
             measure_timing=measure_timing, loop_timeout_duration_ns=loop_timeout_duration_ns
         )
-        return self._execute_request(capture_hal(request, config), deadline_in_ns(deadline_ns))
+        return self._execute_request(encode_request(request, config), deadline_in_ns(deadline_ns))
 
-    @hal_method
+    @operation
     def execute_synchronously_with_config(
         self, request: Request, config: ExecutionConfig, deadline_ns: int = -1
-    ) -> Coroutine[Any, Any, ExecutionResult]:
-        return self._execute_request(capture_hal(request, config), deadline_in_ns(deadline_ns))
+    ) -> Coro[ExecutionResult]:
+        return self._execute_request(encode_request(request, config), deadline_in_ns(deadline_ns))
 
-    @hal_method
+    @operation
     def execute_fenced(
         self,
         request: Request,
@@ -152,13 +160,13 @@ class PreparedModel(Resource[F]):
         deadline_ns: int = -1,
         loop_timeout_duration_ns: int = -1,
         duration_ns: int = -1,
-    ) -> Coroutine[Any, Any, Fence[F]]:
+    ) -> Coro[Fence[F]]:
         config = ExecutionConfig(
             measure_timing=measure_timing, loop_timeout_duration_ns=loop_timeout_duration_ns
         )
-        return self._execute_fenced(capture_hal(request, config), wait_for, deadline_ns, duration_ns)
+        return self._execute_fenced(encode_request(request, config), wait_for, deadline_ns, duration_ns)
 
-    @hal_method
+    @operation
     def execute_fenced_with_config(
         self,
         request: Request,
@@ -166,40 +174,50 @@ class PreparedModel(Resource[F]):
         config: ExecutionConfig,
         deadline_ns: int = -1,
         duration_ns: int = -1,
-    ) -> Coroutine[Any, Any, Fence[F]]:
-        return self._execute_fenced(capture_hal(request, config), wait_for, deadline_ns, duration_ns)
+    ) -> Coro[Fence[F]]:
+        return self._execute_fenced(encode_request(request, config), wait_for, deadline_ns, duration_ns)
 
-    @hal_method
+    @operation
     async def configure_execution_burst(self) -> Burst[F]:
         return await self._burst(stateful=False, measure_timing=False)._open()
 
-    @hal_method
-    async def create_reusable_execution(
+    @operation
+    def create_reusable_execution(
         self, request: Request, config: ExecutionConfig | None = None
-    ) -> Execution[F]:
-        encoded = capture_hal(request, config or ExecutionConfig())
+    ) -> Coro[Execution[F]]:
+        encoded, pools = encode_request(request, config or ExecutionConfig()), PoolTracker(request)
 
-        async def create(held: Handle) -> Execution[F]:
+        async def create(model: Handle) -> Execution[F]:
             data = (
-                pb.CreateReusableExecutionRequest(prepared_model=held.handle).SerializeToString()
+                pb.CreateReusableExecutionRequest(prepared_model=model.name).SerializeToString()
                 + encoded.fields
             )
             method = "IPreparedModel/createReusableExecution"
-            reply = await held.session.call(method, data, pb.CreateReusableExecutionReply, creates=True)
-            return Execution(held.session, reply.execution, request)
+            reply = await model.session.call(method, data, pb.CreateReusableExecutionReply, creates=True)
+            return Execution(model.session, reply.execution, pools)
 
-        return await self._handle.use(create, math.inf, resendable=encoded.resendable)
+        return self._handle.use(create, math.inf, resendable=encoded.resendable)
+
+    # The HAL's own spelling.
+    executeSynchronously = execute_synchronously
+    executeSynchronouslyWithConfig = execute_synchronously_with_config
+    executeFenced = execute_fenced
+    executeFencedWithConfig = execute_fenced_with_config
+    configureExecutionBurst = configure_execution_burst
+    createReusableExecution = create_reusable_execution
 
     async def _close(self) -> None:
         await self._handle.release()
 
     def _burst(self, *, stateful: bool, measure_timing: bool) -> Burst[F]:
-        return Burst(self._handle, self._interface, stateful=stateful, measure_timing=measure_timing)
+        return Burst(self._handle, self._encoder, stateful=stateful, measure_timing=measure_timing)
 
-    def _capture(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> EncodedRequest:
-        return self._interface.capture(inputs, named, _naming(self._handle.latest.handle))
+    def _encode(self, inputs: Sequence[object], named: Mapping[str, object]) -> EncodedRequest:
+        return self._encoder.encode(inputs, named, _model_field(self._handle.latest.name))
 
-    async def _run(self, encoded: EncodedRequest, deadline: float, kept: Sequence[Any] | None) -> list[Array]:
+    async def _run(
+        self, encoded: EncodedRequest, deadline: float, kept: Sequence[Buffer[F] | None] | None
+    ) -> list[Array]:
         if encoded.shapes is None:
             return arrays_of(await self._execute_request(encoded, deadline), self.outputs, kept)
         data = await self._execute("IPreparedModel/executeSynchronously", encoded, deadline)
@@ -214,10 +232,10 @@ class PreparedModel(Resource[F]):
         return from_bytes(ExecutionResult, data)
 
     def _execute(self, method: str, encoded: EncodedRequest, deadline: float) -> Awaitable[bytes]:
-        def send(held: Handle) -> Awaitable[bytes]:
-            data, naming = encoded.fields, _naming(held.handle)
-            # Of a field that comes twice, the later counts.
-            return held.session.call_raw(method, data if data.startswith(naming) else data + naming, deadline)
+        def send(model: Handle) -> Awaitable[bytes]:
+            data, field = encoded.fields, _model_field(model.name)
+            # The handle may have been renewed meanwhile. In protobuf, the later of two values counts.
+            return model.session.call_raw(method, data if data.startswith(field) else data + field, deadline)
 
         return self._handle.use(send, deadline, resendable=encoded.resendable)
 
@@ -227,31 +245,31 @@ class PreparedModel(Resource[F]):
         head = pb.ExecuteFencedWithConfigRequest(
             wait_for=await handles_of(wait_for), deadline_ns=deadline_ns, duration_ns=duration_ns
         )
-        held = await self._handle.current(math.inf)
-        head.prepared_model = held.handle
+        model = await self._handle.current(math.inf)
+        head.prepared_model = model.name
         method, data = "IPreparedModel/executeFencedWithConfig", head.SerializeToString() + encoded.fields
-        reply = await held.session.call(method, data, request_pb2.FencedExecutionResult, creates=True)
-        return Fence(held.session, reply.sync_fence)
+        reply = await model.session.call(method, data, request_pb2.FencedExecutionResult, creates=True)
+        return Fence(model.session, reply.sync_fence)
 
     async def _submit(
         self,
         encoded: EncodedRequest,
         deadline: float,
         wait_for: Sequence[Fence[F]],
-        kept: Sequence[Any] | None,
+        kept: Sequence[Buffer[F] | None] | None,
     ) -> Fence[F]:
-        held = await self._handle.current(deadline)
+        model = await self._handle.current(deadline)
         left = time_left(deadline)
         head = pb.ExecuteFencedWithConfigRequest(
-            prepared_model=held.handle,
+            prepared_model=model.name,
             wait_for=[fence.handle for fence in wait_for],
             deadline_ns=None if left is None else int(left * 1e9),
         )
-        submission = held.session.submit(head.SerializeToString() + encoded.fields)
+        submission = model.session.submit(head.SerializeToString() + encoded.fields, deadline)
         decode = functools.partial(arrays_of, infos=self.outputs, kept=kept)
-        return Fence(held.session, submission.fence, submission, decode)
+        return Fence(model.session, submission.fence, submission, decode)
 
 
 @functools.lru_cache(256)
-def _naming(handle: str) -> bytes:
+def _model_field(handle: str) -> bytes:
     return pb.ExecuteRequest(prepared_model=handle).SerializeToString()

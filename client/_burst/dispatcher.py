@@ -1,18 +1,18 @@
-"""A burst's queue of calls, and the background work that keeps a stream open to carry them."""
+"""Takes a burst's calls, and keeps a stream open to carry them."""
 
-import collections
 import math
 import threading
+import time
 from collections.abc import Sequence
-from typing import Any
 
-from nnhal.client._burst.shedding import LoadShedder
+from nnhal.client._burst.call import BurstCall
+from nnhal.client._burst.queue import CallQueue
 from nnhal.client._burst.stream import BurstStream
-from nnhal.client._runtime.promise import unavailable
-from nnhal.client._session.connection import is_loss
+from nnhal.client._burst.timer import DeadlineTimer
+from nnhal.client._runtime import fork
+from nnhal.client._runtime.errors import CallDroppedError, is_connection_loss, object_lost, unavailable
 from nnhal.client._session.model_handle import ModelHandle
-from nnhal.client._session.remote import Handle
-from nnhal.client.pending import Pending
+from nnhal.client._session.objects import Handle
 from nnhal.hal import ErrorStatus, HalError, TensorInfo
 from nnhal.hal.errors import NotFoundError, invalid
 from nnhal.protos.v1 import prepared_model_pb2 as pb
@@ -23,122 +23,143 @@ class Dispatcher:
         self, model: ModelHandle, outputs: Sequence[TensorInfo], *, stateful: bool, measure_timing: bool
     ) -> None:
         self.runtime = model.runtime
-        self.outputs = outputs
         self.measure_timing = measure_timing
-        self.lock = threading.Lock()
-        self.queue: collections.deque[Pending[Any]] = collections.deque()
+        self.queue = CallQueue(stateful=stateful)
         self.stream: BurstStream | None = None
-        self.closing = False
+        self.network_seconds = 0.0  # a round trip that runs nothing, as opening the stream measured it
         self._model = model
-        self.stateful = stateful
-        self._shedder = LoadShedder()
-        self._running = False
-        self._refusal: HalError | None = None  # why it takes no more calls
+        self._outputs = outputs
+        self._timer: DeadlineTimer | None = None  # there is one for as long as `_run` runs
+        fork.register(self)
 
     async def open(self) -> None:
         self.stream = await self._new_stream()
-        self._running = True
-        self.runtime.spawn(self._run())
+        with self.queue.lock:
+            self._start()
 
-    def submit(self, call: Pending[Any]) -> None:
-        if call.deadline < math.inf and (stream := self.stream) and not (self.stateful or self._refusal):
-            ahead = len(self.queue) + len(stream.sent)
-            if not self._shedder.admits(call, ahead):
+    def submit(self, call: BurstCall) -> None:
+        queue = self.queue
+        if call.deadline < math.inf and (stream := self.stream) and not (queue.stateful or queue.refusal):
+            ahead = len(queue.unsent) + len(stream.sent)
+            if not queue.shedder.admits(call, ahead):
                 message = f"the deadline cannot be met behind the burst's {ahead} unanswered calls"
                 call.settle(HalError(ErrorStatus.MISSED_DEADLINE_TRANSIENT, message))
                 return
-        with self.lock:
-            if self._refusal:
-                raise self._refusal.copy()
-            self.queue.append(call)
-            if not self._running:
-                self._running = True
-                self.runtime.spawn(self._run())
+        with queue.lock:
+            if queue.refusal:
+                raise queue.refusal.copy()
+            if self._timer is None:
+                self._start()
+            queue.unsent.append(call)
         if stream := self.stream:
             stream.wakeup.set()
 
-    def withdraw(self, call: Pending[Any], error: HalError) -> None:
+    def enforce_deadline(self, call: BurstCall) -> None:
+        """For a submitted call that may have no waiter to do so."""
+        if (timer := self._timer) and call.deadline < timer.due:
+            timer.advance_to(call.deadline)
+
+    def withdraw(self, call: BurstCall, error: HalError) -> None:
         """Ends a call from this side. It stays unsent, or the server is told."""
         if not call.done:
-            self.fail(call, error)
+            self.queue.fail(call, error)
             if (stream := self.stream) and stream.sent.get(call.id) is call:
                 stream.cancels.append(call.id)
                 stream.wakeup.set()
+            else:
+                self.queue.drop_finished()
 
-    def fail(self, call: Pending[Any] | None, error: HalError) -> None:
-        """On a stateful burst, nothing that was submitted after the call may run."""
-        later: list[Pending[Any]] = []
-        if error.status == ErrorStatus.MISSED_DEADLINE_TRANSIENT:
-            self._shedder.note_miss()
-        if self.stateful:
-            status = ErrorStatus.DEVICE_UNAVAILABLE if is_loss(error) else ErrorStatus.GENERAL_FAILURE
-            ended = HalError(status, f"the stateful burst ended when an execution failed ({error})")
-            with self.lock:
-                self._refusal = self._refusal or ended
-                while call and self.queue and call not in later[-1:]:
-                    later.append(self.queue.pop())
-        if call:
-            call.settle(error)
-        for other in reversed(later):
-            other.settle(ended)
-
-    def close(self) -> list[Pending[Any]]:
+    def close(self) -> list[BurstCall]:
         """Takes no more calls, and ends the stream after those that it returns."""
-        with self.lock:
-            self._refusal = invalid("the burst has been closed")
-            self.closing = True
-            unfinished = [*(self.stream.sent.copy().values() if self.stream else ()), *self.queue]
+        with self.queue.lock:
+            self.queue.refusal = invalid("the burst has been closed")
+            self.queue.closing = True
         if stream := self.stream:
             stream.wakeup.set()
-        return unfinished
+        return self._unanswered()
+
+    def after_fork(self) -> None:
+        queue = self.queue
+        queue.lock = threading.Lock()
+        error = object_lost("the burst's calls and state belong to the process that this one was forked from")
+        for call in self._unanswered():
+            fork.note_busy_grpc()
+            call._abandon(error)
+        queue.unsent.clear()
+        self.stream = self._timer = None
+        if queue.stateful:
+            queue.refusal = queue.refusal or error
+
+    def _unanswered(self) -> list[BurstCall]:
+        with self.queue.lock:
+            return [*(self.stream.sent.copy().values() if self.stream else ()), *self.queue.unsent]
+
+    def _start(self) -> None:
+        timer = DeadlineTimer(self.runtime, self._unanswered)
+        self.runtime.spawn(self._run(timer))
+        self._timer = timer
+
+    async def _run(self, timer: DeadlineTimer) -> None:
+        """Opens one stream after another, for as long as there are calls to carry."""
+        try:
+            while True:
+                self._recover(await self._carry_calls())
+                with self.queue.lock:
+                    if not self.queue.unsent:
+                        self._timer = None
+                        return
+        except BaseException:  # the event loop is ending
+            self._recover(object_lost("the event loop that ran the burst has ended"))
+            self._timer = None
+            raise
+        finally:
+            timer.stop()
+
+    async def _carry_calls(self) -> HalError:
+        """Runs one stream to its end, and says why it ended."""
+        try:
+            self.stream = self.stream or await self._new_stream()
+            await self.stream.run()
+        except HalError as error:
+            return error.copy()
+        except Exception as error:  # a bug, which must not leave calls waiting for ever
+            return HalError(ErrorStatus.GENERAL_FAILURE, f"the burst's stream failed: {error!r}")
+        return unavailable("the server ended the burst")
 
     async def _new_stream(self) -> BurstStream:
-        async def configure(held: Handle) -> BurstStream:
-            request = pb.ConfigureExecutionBurstRequest(prepared_model=held.handle, stateful=self.stateful)
-            method = "IPreparedModel/configureExecutionBurst"
-            reply = await held.session.call(method, request, pb.ConfigureExecutionBurstReply, creates=True)
-            stream = BurstStream(self, held.session, reply.burst)
-            if self.stateful:
-                held.session.pins.add(stream)
+        stateful = self.queue.stateful
+
+        async def configure(model: Handle) -> BurstStream:
+            request = pb.ConfigureExecutionBurstRequest(prepared_model=model.name, stateful=stateful)
+            method, started = "IPreparedModel/configureExecutionBurst", time.monotonic()
+            reply = await model.session.call(method, request, pb.ConfigureExecutionBurstReply, creates=True)
+            self.network_seconds = time.monotonic() - started
+            stream = BurstStream(self.queue, model.session, reply.burst, self._outputs, self.measure_timing)
+            if stateful:
+                model.session.pins.add(stream)
             return stream
 
         return await self._model.use(configure, math.inf, resendable=True)
 
-    async def _run(self) -> None:
-        while True:
-            try:
-                stream = self.stream = self.stream or await self._new_stream()
-                await stream.run()
-                error = unavailable("the server ended the burst")
-            except HalError as failure:
-                error = failure.copy()
-            except Exception as failure:  # or its calls would wait for ever
-                error = HalError(ErrorStatus.GENERAL_FAILURE, f"the burst's stream failed: {failure!r}")
-            self._recover(error)
-            with self.lock:
-                if not self.queue:
-                    self._running = False
-                    return
-
     def _recover(self, error: HalError) -> None:
         """Puts back in the queue whatever a new stream can carry, and fails the rest."""
-        lost = is_loss(error) or isinstance(error, NotFoundError)  # the latter if its session had just ended
-        with self.lock:
+        queue = self.queue
+        # The burst is not found if its session ended as the stream was opened.
+        recoverable = is_connection_loss(error) or isinstance(error, CallDroppedError | NotFoundError)
+        failed = []
+        with queue.lock:
             stream, self.stream = self.stream, None
-            unanswered, unsent = list(stream.sent.values()) if stream else [], list(self.queue)
-            self.queue.clear()
-            failed = []
-            for call in (*unanswered, *unsent):
-                movable = stream and lost and call.encoded.resendable and not self.stateful
-                if movable and not (call.id and call.resent):
+            calls = [*(stream.sent.values() if stream else ()), *queue.unsent]
+            queue.unsent.clear()
+            can_resend = stream and recoverable and not queue.stateful
+            for call in calls:
+                if can_resend and call.request.resendable and not (call.id and call.resent):
                     call.resent, call.id = call.resent or bool(call.id), 0
-                    self.queue.append(call)
+                    queue.unsent.append(call)
                 else:
                     failed.append(call)
-            if self.stateful and not self._refusal:
-                self._refusal = HalError(
-                    error.status, f"the stateful burst's state was lost: {error.message}"
-                )
+            if queue.stateful and not queue.refusal:
+                queue.refusal = object_lost(f"the stateful burst's state was lost: {error.message}")
         if stream:
             stream.session.pins.discard(stream)
         for call in failed:

@@ -5,9 +5,8 @@ A server cannot see a backlog in the client or on the wire, and what it refuses 
 
 import math
 import time
-from typing import Any
 
-from nnhal.client.pending import Pending
+from nnhal.client._burst.call import BurstCall
 
 _FEWEST_CALLS = 16
 # A call may queue for this share of the time that its deadline leaves over the quickest round trip. The share
@@ -17,7 +16,7 @@ _NO_QUEUE_SHARE = 0.1
 
 
 class LoadShedder:
-    """Times one call after another. It refuses calls from the first missed deadline until the queue goes."""
+    """Times one call at a time. After a miss it refuses hopeless calls, until the queue is gone."""
 
     def __init__(self) -> None:
         self._missed_at = -math.inf
@@ -28,7 +27,7 @@ class LoadShedder:
     def note_miss(self) -> None:
         self._missed_at = time.monotonic()
 
-    def admits(self, call: Pending[Any], ahead: int) -> bool:
+    def admits(self, call: BurstCall, ahead: int) -> bool:
         if self._seconds_each and ahead >= _FEWEST_CALLS:
             now = time.monotonic()
             share = _QUEUEING_SHARE + _GROWTH_A_SECOND * (now - self._missed_at)
@@ -39,7 +38,7 @@ class LoadShedder:
             call.when_done(self._learn)
         return True
 
-    def _learn(self, call: Pending[Any]) -> None:
+    def _learn(self, call: BurstCall) -> None:
         if self._probe:
             (submitted, ahead), self._probe, now = self._probe, None, time.monotonic()
             self._quickest = min(self._quickest, now - submitted)

@@ -4,24 +4,23 @@ import collections
 import itertools
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from nnhal.client._burst.call import BurstCall
+from nnhal.client._burst.queue import CallQueue
 from nnhal.client._encoding.tensors import arrays_of, parse_outputs
+from nnhal.client._runtime.errors import CallDroppedError, expired_unsent, is_connection_loss
 from nnhal.client._runtime.promise import AutoResetEvent
 from nnhal.client._session.session import Session
-from nnhal.client.pending import Pending
-from nnhal.hal import ErrorStatus, ExecutionResult, HalError, Timing
+from nnhal.hal import ExecutionResult, HalError, TensorInfo, Timing
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import from_proto
 from nnhal.hal.wire.framing import field_header
 from nnhal.hal.wire.short_form import split_shapes
 from nnhal.protos.status import from_status
 from nnhal.protos.v1 import burst_pb2 as pb
-
-if TYPE_CHECKING:
-    from nnhal.client._burst.dispatcher import Dispatcher
 
 # Below the server's window, so that it keeps reading and work waits here, where it can still be dropped.
 _WINDOW_CALLS = 512
@@ -30,20 +29,29 @@ _WINDOW_BYTES = 48 * 2**20
 _FRAME_CALLS = 32
 _FRAME_BYTES = 2**20 - 8192
 _FRAME_OVERHEAD = 4096
-# A frame costs the server more than a small call does. So behind a queue, small calls wait for company.
+# A frame costs the server more than a small call does. So behind a queue, small calls wait to share one.
 _QUEUE_CALLS = 16
 _SMALL_CALL_BYTES = 16 * 1024
 _GATHER_SECONDS = 0.001
 
 
 class BurstStream:
-    def __init__(self, dispatcher: "Dispatcher", session: Session, handle: str) -> None:
+    def __init__(
+        self,
+        queue: CallQueue,
+        session: Session,
+        handle: str,
+        outputs: Sequence[TensorInfo],
+        measure_timing: bool,
+    ) -> None:
         self.session = session
         self.wakeup = AutoResetEvent(session.runtime)
-        self.sent: dict[int, Pending[Any]] = {}
+        self.sent: dict[int, BurstCall] = {}
         self.cancels: collections.deque[int] = collections.deque()
         self.ended = False
-        self._dispatcher = dispatcher
+        self._queue = queue
+        self._outputs = outputs
+        self._measure_timing = measure_timing
         self._opening = pb.BurstFrame(burst=handle).SerializeToString()
         self._ids = itertools.count(1)
         self._last_frame_at = 0.0
@@ -51,21 +59,27 @@ class BurstStream:
         self._bytes_sent = self._bytes_answered = 0
 
     async def run(self) -> None:
-        session = self.session
-        session.on_retire.add(self.wakeup.set)
         try:
-            with session.in_use():
-                await session.channel.exchange(
-                    "/nnhal.v1.IBurst/exchange", self._next_frame, self._on_frame, session.metadata
-                )
+            await self._exchange()
+        except CallDroppedError as error:
+            raise await self.session.explain(error) from None
+        except HalError as error:
+            if is_connection_loss(error):
+                self.session.retire()
+            raise
+
+    async def _exchange(self) -> None:
+        self.session.on_retire.add(self.wakeup.set)
+        try:
+            await self.session.exchange("IBurst/exchange", self._next_frame, self._on_frame)
         finally:
-            with self._dispatcher.lock:
+            with self._queue.lock:
                 self.ended = True
-            session.on_retire.discard(self.wakeup.set)
+            self.session.on_retire.discard(self.wakeup.set)
             self.wakeup.set()
 
     async def _next_frame(self) -> bytes | None:
-        dispatcher = self._dispatcher
+        queue = self._queue
         if opening := self._opening:
             self._opening = b""
             return opening
@@ -76,7 +90,7 @@ class BurstStream:
                     cancel=[self.cancels.popleft() for _ in range(count)]
                 ).SerializeToString()
             if (
-                dispatcher.queue
+                queue.unsent
                 and len(self.sent) < _WINDOW_CALLS
                 and self._bytes_sent - self._bytes_answered < _WINDOW_BYTES
             ):
@@ -84,7 +98,7 @@ class BurstStream:
                     await self.wakeup.wait(pause)
                 elif calls := self._take():
                     return self._encode(calls)
-            elif dispatcher.closing and not dispatcher.queue:
+            elif queue.closing and not queue.unsent:
                 break
             else:
                 await self.wakeup.wait()
@@ -94,27 +108,27 @@ class BurstStream:
         unanswered = len(self.sent)
         if (
             unanswered < _QUEUE_CALLS
-            or len(self._dispatcher.queue) >= min(unanswered // 4, _FRAME_CALLS)
+            or len(self._queue.unsent) >= min(unanswered // 4, _FRAME_CALLS)
             or self._bytes_sent - self._bytes_answered > unanswered * _SMALL_CALL_BYTES
         ):
             return 0.0
         return max(self._last_frame_at + _GATHER_SECONDS - time.monotonic(), 0.0)
 
-    def _take(self) -> list[Pending[Any]]:
-        """The calls at the head of the queue that can share a frame, less those not worth sending."""
-        dispatcher, now = self._dispatcher, time.monotonic()
-        queue, sent = dispatcher.queue, self.sent
-        calls: list[Pending[Any]] = []
+    def _take(self) -> list[BurstCall]:
+        """The calls at the head of the queue that can share a frame. Late and oversized ones are failed."""
+        queue, now = self._queue, time.monotonic()
+        unsent, sent = queue.unsent, self.sent
+        calls: list[BurstCall] = []
         dropped = None
         nbytes, limit = 0, self.session.max_message_bytes - _FRAME_OVERHEAD
-        with dispatcher.lock:
-            while queue and len(calls) < _FRAME_CALLS and not (self.ended or dropped):
-                call = queue[0]
+        with queue.lock:
+            while unsent and len(calls) < _FRAME_CALLS and not (self.ended or dropped):
+                call = unsent[0]
                 if calls and (
-                    nbytes + call.nbytes > _FRAME_BYTES or call.encoded.shapes != calls[0].encoded.shapes
+                    nbytes + call.nbytes > _FRAME_BYTES or call.request.shapes != calls[0].request.shapes
                 ):
                     break
-                queue.popleft()
+                unsent.popleft()
                 if call._outcomes:
                     continue
                 if call.deadline <= now or call.nbytes > limit:
@@ -129,15 +143,13 @@ class BurstStream:
         if dropped:
             try:
                 self.session.check_size(dropped.nbytes + _FRAME_OVERHEAD)
-                raise HalError(
-                    ErrorStatus.MISSED_DEADLINE_PERSISTENT, "the deadline passed before the call was sent"
-                )
+                raise expired_unsent()
             except HalError as error:
-                dispatcher.fail(dropped, error.copy())
+                queue.fail(dropped, error.copy())
         return calls
 
-    def _encode(self, calls: list[Pending[Any]]) -> bytes:
-        now, shapes = time.monotonic(), calls[0].encoded.shapes
+    def _encode(self, calls: list[BurstCall]) -> bytes:
+        now, shapes = time.monotonic(), calls[0].request.shapes
         deadlines = [
             -1 if call.deadline == math.inf else max(int((call.deadline - now) * 1e9), 0) for call in calls
         ]
@@ -148,9 +160,9 @@ class BurstStream:
         head = pb.BurstFrame(
             ids=[call.id for call in calls],
             deadlines_ns=deadlines if max(deadlines) >= 0 else None,
-            measure_timing=self._dispatcher.measure_timing,
+            measure_timing=self._measure_timing,
         )
-        return b"".join([head.SerializeToString(), shapes, *[call.encoded.fields for call in calls]])
+        return b"".join([head.SerializeToString(), shapes, *[call.request.fields for call in calls]])
 
     def _on_frame(self, data: bytes) -> None:
         frame, outputs = parse_outputs(pb.BurstReplyFrame, data)
@@ -161,13 +173,11 @@ class BurstStream:
             self._on_reply(reply, self.sent.pop(reply.id))
         if frame.draining:
             self.session.retire()
-        if was_full or self._dispatcher.queue:
+        if was_full or self._queue.unsent:
             self.wakeup.set()
 
-    def _on_short_replies(
-        self, frame: pb.BurstReplyFrame, data: list[Bytes], calls: list[Pending[Any]]
-    ) -> None:
-        infos, count = self._dispatcher.outputs, len(calls)
+    def _on_short_replies(self, frame: pb.BurstReplyFrame, data: list[Bytes], calls: list[BurstCall]) -> None:
+        infos, count = self._outputs, len(calls)
         columns = []
         for position, shape in enumerate(split_shapes(frame.output_shapes.ranks_and_extents[:])):
             block = np.ndarray(
@@ -181,24 +191,24 @@ class BurstStream:
         for call, *outputs in zip(calls, *columns, strict=True):
             call.settle(outputs)
 
-    def _on_reply(self, reply: pb.BurstReply, call: Pending[Any]) -> None:
+    def _on_reply(self, reply: pb.BurstReply, call: BurstCall) -> None:
         self._bytes_answered += call.nbytes
         try:
             if reply.HasField("error"):
                 raise from_status(reply.error)
             result = from_proto(ExecutionResult, reply.result)
             call.timing = result.timing
-            call.settle(result if call.raw else arrays_of(result, self._dispatcher.outputs))
+            call.settle(result if call.raw else arrays_of(result, self._outputs))
         except HalError as error:
-            self._dispatcher.fail(call, error.copy())
+            self._queue.fail(call, error.copy())
 
 
-def _whole_call(call: Pending[Any], deadline_ns: int) -> list[bytes]:
+def _whole_call(call: BurstCall, deadline_ns: int) -> list[bytes]:
     head = pb.BurstCall(id=call.id, release_memory_resource=call.release).SerializeToString()
-    fields = call.encoded.fields
+    fields = call.request.fields
     if call.release is None:
         terms = pb.BurstExecuteWithConfigRequest(
-            deadline_ns=deadline_ns, memory_identifier_tokens=[-1] * call.encoded.pool_count
+            deadline_ns=deadline_ns, memory_identifier_tokens=[-1] * call.request.pool_count
         ).SerializeToString()
         head += field_header(pb.BurstCall.EXECUTE_FIELD_NUMBER, len(terms) + len(fields)) + terms
     return [field_header(pb.BurstFrame.CALLS_FIELD_NUMBER, len(head) + len(fields)), head, fields]

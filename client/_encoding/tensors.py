@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nnhal.hal import ErrorStatus, ExecutionResult, HalError, TensorInfo
-from nnhal.hal.errors import invalid
+from nnhal.hal.errors import invalid, require
 from nnhal.hal.model import Bytes
 from nnhal.hal.tensor import Array, DType, fits
 from nnhal.hal.wire.framing import WORTH_SPLITTING, split_off
@@ -15,7 +15,7 @@ from nnhal.protos.v1 import burst_pb2, request_pb2
 M = TypeVar("M", burst_pb2.BurstReplyFrame, request_pb2.ExecutionResult)
 
 
-def checked_array(given: Any, info: TensorInfo, what: str) -> Array:
+def checked_array(given: object, info: TensorInfo, what: str) -> Array:
     """Python numbers and lists take the tensor's dtype if they can without changing. Arrays must have it."""
     try:
         array = np.frombuffer(given, np.uint8) if isinstance(given, bytes | bytearray) else np.asarray(given)
@@ -31,6 +31,23 @@ def checked_array(given: Any, info: TensorInfo, what: str) -> Array:
     if array.dtype != info.dtype or not fits(info.shape, array.shape):
         raise invalid(f"{what} must be {info}, got {array.dtype}{list(array.shape)}")
     return array
+
+
+def is_raw(data: object) -> bool:
+    """Whether it is bytes that claim no dtype."""
+    return isinstance(data, bytes | bytearray) or (isinstance(data, memoryview) and data.format == "B")
+
+
+def as_array(data: Any) -> Array:
+    """An array as it is, and bytes as a uint8 vector. Python numbers have no dtype, and are refused."""
+    if not isinstance(data, np.ndarray | np.generic):
+        try:
+            view = memoryview(data)
+        except TypeError:
+            raise invalid(f"expected an array or bytes, got a {type(data).__name__}") from None
+        return np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
+    require(not data.dtype.hasobject, "expected an array of numbers, got one of Python objects")
+    return np.asarray(data)
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -53,7 +70,7 @@ def to_array(data: Bytes, dtype: DType, shape: Sequence[int]) -> Array:
 
 
 def arrays_of(
-    result: ExecutionResult, infos: Sequence[TensorInfo], kept: Sequence[Any] | None = None
+    result: ExecutionResult, infos: Sequence[TensorInfo], kept: Sequence[object] | None = None
 ) -> list[Any]:
     """A result's outputs. Where `kept` has a device buffer, that stands for the output."""
     if not result.output_sufficient_size:

@@ -3,36 +3,48 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from typing import Any, TypeVar
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import grpc
 
-from nnhal.client._runtime.base import Awaited, Metadata
-from nnhal.client._runtime.promise import unavailable
-from nnhal.client.endpoint import Endpoint
-from nnhal.protos.status import ACCEPTED_KEY, from_grpc
+from nnhal.client._runtime import fork
+from nnhal.client._runtime.base import Coro
+from nnhal.client._runtime.errors import from_rpc_error, unavailable
+from nnhal.client._runtime.flavours import Awaited
+from nnhal.client.endpoint import Endpoint, Metadata
+from nnhal.protos.status import ACCEPTED_KEY
 
 T = TypeVar("T")
 
 
 class AsyncioRuntime:
+    has_event_loop = True
+    # grpc.aio polls on one thread for the whole process, and a fork does not copy that thread.
+    _polling_process: ClassVar[int | None] = None
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def deliver(self, coroutine: Coroutine[Any, Any, T]) -> Awaited[T]:
+    def deliver(self, coroutine: Coro[T]) -> Awaited[T]:
         return Awaited(coroutine)
 
     def channel(self, endpoint: Endpoint) -> "_Channel":
+        fork.require_usable_grpc()
+        if AsyncioRuntime._polling_process not in (None, os.getpid()):
+            raise fork.refusal("used the asyncio client")
+        AsyncioRuntime._polling_process = os.getpid()
         return _Channel(endpoint)
 
     def waiter(self) -> "_Waiter":
         return _Waiter()
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, coroutine: Coro[None]) -> "_Task":
         self._tasks.add(task := asyncio.create_task(coroutine))
         task.add_done_callback(self._tasks.discard)
+        return _Task(self, task)
 
     def soon(self, callback: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has been closed
@@ -43,6 +55,14 @@ class AsyncioRuntime:
 
     async def pause(self) -> None:
         await asyncio.sleep(0)
+
+
+class _Task(NamedTuple):
+    runtime: AsyncioRuntime
+    task: asyncio.Task[None]
+
+    def stop(self) -> None:
+        self.runtime.soon(self.task.cancel)
 
 
 class _Waiter:
@@ -96,7 +116,7 @@ class _Channel:
     async def exchange(
         self,
         method: str,
-        next_request: Callable[[], Coroutine[Any, Any, bytes | None]],
+        next_request: Callable[[], Coro[bytes | None]],
         on_reply: Callable[[bytes], None],
         metadata: Metadata,
     ) -> None:
@@ -127,7 +147,7 @@ class _Channel:
         try:
             yield
         except grpc.RpcError as error:
-            raise from_grpc(error) from None
+            raise from_rpc_error(error) from None
         except grpc.aio.UsageError as error:
             raise unavailable(str(error)) from None
         except asyncio.CancelledError:

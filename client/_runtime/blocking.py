@@ -2,23 +2,26 @@
 
 import _thread
 import contextlib
+import contextvars
 import functools
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import grpc
 
-from nnhal.client._runtime.base import Metadata
-from nnhal.client._runtime.promise import unavailable
-from nnhal.client.endpoint import Endpoint
-from nnhal.protos.status import from_grpc
+from nnhal.client._runtime import fork
+from nnhal.client._runtime.base import Coro
+from nnhal.client._runtime.errors import from_rpc_error, unavailable
+from nnhal.client.endpoint import Endpoint, Metadata
 
 T = TypeVar("T")
 
+_JOIN_SECONDS = 1.0
 
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+
+def finish(coroutine: Coro[T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as stop:
@@ -27,16 +30,21 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class BlockingRuntime:
+    has_event_loop = False
     deliver = staticmethod(finish)
 
     def channel(self, endpoint: Endpoint) -> "_Channel":
+        fork.require_usable_grpc()
         return _Channel(endpoint)
 
     def waiter(self) -> "_Waiter":
         return _Waiter()
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        threading.Thread(target=finish, args=(coroutine,), name="nnhal-client", daemon=True).start()
+    def spawn(self, coroutine: Coro[None]) -> "_Thread":
+        context = contextvars.copy_context()
+        thread = _Thread(target=context.run, args=(finish, coroutine), name="nnhal-client", daemon=True)
+        thread.start()
+        return thread
 
     def soon(self, callback: Callable[[], object]) -> None:
         if not sys.is_finalizing():
@@ -47,6 +55,12 @@ class BlockingRuntime:
 
     async def pause(self) -> None:
         """Background work has threads of its own."""
+
+
+class _Thread(threading.Thread):
+    def stop(self) -> None:
+        if self is not threading.current_thread() and not sys.is_finalizing():
+            self.join(_JOIN_SECONDS)
 
 
 class _Waiter:
@@ -65,30 +79,33 @@ class _Waiter:
 
 class _Channel:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._channel: Any = endpoint.channel()
-        self._unary: Callable[[str], Any] = functools.cache(self._channel.unary_unary)
+        self._channel: grpc.Channel = endpoint.channel()
+        self._unary: Callable[[str], grpc.UnaryUnaryMultiCallable[bytes, bytes]] = functools.cache(
+            self._channel.unary_unary
+        )
 
     async def call(self, method: str, request: bytes, timeout: float | None, metadata: Metadata) -> bytes:
         with _hal_errors():
-            return self._unary(method)(request, timeout, metadata)  # type: ignore[no-any-return]
+            return self._unary(method)(request, timeout, metadata)
 
     async def upload(
         self, method: str, requests: Iterable[bytes], timeout: float | None, metadata: Metadata
     ) -> bytes:
         with _hal_errors():
-            return self._channel.stream_unary(method)(iter(requests), timeout, metadata)  # type: ignore[no-any-return]
+            send: grpc.StreamUnaryMultiCallable[bytes, bytes] = self._channel.stream_unary(method)
+            return send(iter(requests), timeout, metadata)
 
     async def exchange(
         self,
         method: str,
-        next_request: Callable[[], Coroutine[Any, Any, bytes | None]],
+        next_request: Callable[[], Coro[bytes | None]],
         on_reply: Callable[[bytes], None],
         metadata: Metadata,
     ) -> None:
         requests = iter(lambda: finish(next_request()), None)
         with _hal_errors():
-            replies: Iterator[bytes] = self._channel.stream_stream(method)(requests, metadata=metadata)
-            for reply in replies:
+            start: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(method)
+            for reply in start(requests, metadata=metadata):
                 on_reply(reply)
 
     async def close(self) -> None:
@@ -100,6 +117,6 @@ def _hal_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise from_grpc(error) from None
+        raise from_rpc_error(error) from None
     except ValueError as error:  # the channel has been closed
         raise unavailable(str(error)) from None

@@ -3,43 +3,16 @@
 import logging
 import math
 import threading
-import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
-from nnhal.client._runtime.base import Runtime, Waiter
-from nnhal.hal import ErrorStatus, HalError
-from nnhal.hal.errors import invalid
+from nnhal.client._runtime import fork
+from nnhal.client._runtime.base import Coro, Runtime, Waiter
+from nnhal.client._runtime.deadlines import time_left
+from nnhal.client._runtime.errors import missed, unavailable
+from nnhal.hal import HalError
 
 T = TypeVar("T")
-
-_ENDLESS = 365 * 86_400.0
-
-
-def deadline_in(timeout: float | None) -> float:
-    if timeout is None or timeout > _ENDLESS:
-        return math.inf
-    if math.isnan(timeout):
-        raise invalid("the timeout is NaN")
-    return time.monotonic() + timeout
-
-
-def deadline_in_ns(remaining_ns: int) -> float:
-    if remaining_ns < -1:
-        raise invalid(f"the deadline must be -1 or more nanoseconds, got {remaining_ns}")
-    return deadline_in(None if remaining_ns == -1 else remaining_ns / 1e9)
-
-
-def time_left(deadline: float) -> float | None:
-    return None if deadline == math.inf else max(deadline - time.monotonic(), 0.0)
-
-
-def missed(activity: str) -> HalError:
-    return HalError(ErrorStatus.MISSED_DEADLINE_TRANSIENT, f"the deadline passed {activity}")
-
-
-def unavailable(message: str) -> HalError:
-    return HalError(ErrorStatus.DEVICE_UNAVAILABLE, message)
 
 
 class Promise(Generic[T]):
@@ -84,6 +57,11 @@ class Promise(Generic[T]):
             raise outcome.copy()
         return outcome
 
+    def _abandon(self, error: HalError) -> None:
+        """Fails it in a forked child, without the callbacks, which are the parent's to run."""
+        self._callbacks.clear()
+        self.settle(error)
+
     def _call_back(self) -> None:
         while self._callbacks:
             try:
@@ -92,7 +70,7 @@ class Promise(Generic[T]):
                 return
             try:
                 callback(self)
-            except Exception:  # a user's, which must not end the thread or task that serves other calls
+            except Exception:  # a user's callback must not end the thread or task that serves other calls
                 logging.getLogger("nnhal").exception("a callback failed")
 
 
@@ -129,7 +107,7 @@ class Renewable(Generic[T]):
         runtime: Runtime,
         value: T,
         is_fresh: Callable[[T], bool],
-        renew: Callable[[], Coroutine[Any, Any, T]],
+        renew: Callable[[], Coro[T]],
     ) -> None:
         self.value = value
         self._runtime = runtime
@@ -137,6 +115,10 @@ class Renewable(Generic[T]):
         self._renew = renew
         self._attempt: Promise[T] | None = None
         self._lock = threading.Lock()
+        fork.register(self)
+
+    def after_fork(self) -> None:
+        self._attempt, self._lock = None, threading.Lock()
 
     async def get(self, deadline: float) -> T:
         with self._lock:

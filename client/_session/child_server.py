@@ -5,18 +5,16 @@ import json
 import os
 import subprocess
 import sys
-import weakref
-from typing import Any
+from collections.abc import Mapping
 
-from nnhal.client._runtime.promise import unavailable
-
-_running: "weakref.WeakSet[ChildServer]" = weakref.WeakSet()
+from nnhal.client._runtime import fork
+from nnhal.client._runtime.errors import unavailable
 
 
 class ChildServer:
     """The server ends when its standard input does, and so with this process, even after SIGKILL."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: Mapping[str, object]) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "nnhal.server.embedded"],
             bufsize=0,
@@ -24,10 +22,10 @@ class ChildServer:
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the parent
         )
-        _running.add(self)
         assert self._process.stdin
         assert self._process.stdout
         self._lifeline = self._process.stdin
+        fork.register(self)
         self._lifeline.write(json.dumps(settings, default=os.fspath).encode() + b"\n")
         with self._process.stdout as news:
             report = json.loads(news.readline() or '{"error": "it exited"}')
@@ -41,11 +39,6 @@ class ChildServer:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
 
-
-def _let_go() -> None:
-    """A forked child must not keep its parent's servers alive."""
-    for server in _running:
-        server._lifeline.close()
-
-
-os.register_at_fork(after_in_child=_let_go)
+    def after_fork(self) -> None:
+        """A forked child must not keep its parent's server alive."""
+        self._lifeline.close()

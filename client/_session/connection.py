@@ -1,5 +1,6 @@
 """The way to a server, across lost connections and restarts."""
 
+import math
 import random
 import time
 import weakref
@@ -7,15 +8,36 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from nnhal.client._runtime.base import Runtime
-from nnhal.client._runtime.promise import Renewable, unavailable
+from nnhal.client._runtime.errors import CallDroppedError, is_connection_loss, object_lost
+from nnhal.client._runtime.promise import Renewable
 from nnhal.client._session.session import Session
 from nnhal.client.endpoint import Endpoint
-from nnhal.hal import ErrorStatus, HalError
+from nnhal.hal import HalError
 
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _LARGEST_KEPT_BLOCK = 31 * 2**20
+_MOST_ATTEMPTS = 8
+
+
+class RetryPolicy:
+    """Follows one call that may be repeated. It gets one more try for a lost connection, since it may be what
+    brought the server down, and several if it was dropped or never ran.
+    """
+
+    _attempts = 0
+    _losses = 0
+
+    def allows(self, session: Session, error: HalError, *, session_gone: bool = False) -> bool:
+        """Says whether to try again, and retires a session that has failed."""
+        if session_gone or is_connection_loss(error):
+            session.retire()
+            self._losses += not session_gone
+        elif not isinstance(error, CallDroppedError):
+            return False
+        self._attempts += 1
+        return self._losses < 2 and self._attempts < _MOST_ATTEMPTS
 
 
 class Connection:
@@ -36,19 +58,25 @@ class Connection:
 
     async def session(self, deadline: float) -> Session:
         if self.closed:
-            raise unavailable("the device has been closed")
+            raise object_lost("the device has been closed")
         return await self._current.get(deadline)
 
-    async def persistently(self, attempt: Callable[[Session], Awaitable[T]], deadline: float) -> T:
-        """For what needs nothing on the server: tries once more if the session fails under it."""
-        session = await self.session(deadline)
-        try:
-            return await attempt(session)
-        except HalError as error:
-            if not is_loss(error):
-                raise
-        session.retire()
-        return await attempt(await self.session(deadline))
+    async def use(
+        self,
+        attempt: Callable[[Session], Awaitable[T]],
+        deadline: float = math.inf,
+        *,
+        resendable: bool = True,
+    ) -> T:
+        """An attempt is `resendable` if it names nothing on the server, so that any session can carry it."""
+        retry = RetryPolicy()
+        while True:
+            session = await self.session(deadline)
+            try:
+                return await attempt(session)
+            except HalError as error:
+                if not (resendable and retry.allows(session, error)):
+                    raise
 
     async def close(self) -> None:
         self.closed = True
@@ -63,7 +91,7 @@ class Connection:
             raise HalError(
                 error.status, f"cannot connect to {self.endpoint.target}: {_cause(error)}"
             ) from None
-        if self.closed:  # meanwhile
+        if self.closed:  # while this session was being opened
             await session.close()
         return session
 
@@ -73,15 +101,11 @@ class Connection:
             try:
                 return await self._connect(deadline)
             except HalError as error:
-                if not is_loss(error) or time.monotonic() + pause >= deadline:
+                if not is_connection_loss(error) or time.monotonic() + pause >= deadline:
                     raise
             await self.runtime.waiter().wait(random.uniform(pause / 2, pause))
             pause = min(2 * pause, _LONGEST_PAUSE)
-        raise unavailable("the device has been closed")
-
-
-def is_loss(error: HalError) -> bool:
-    return error.status == ErrorStatus.DEVICE_UNAVAILABLE
+        raise object_lost("the device has been closed")
 
 
 def _cause(error: HalError) -> str:

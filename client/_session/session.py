@@ -1,9 +1,10 @@
-"""One connection to one run of one server, with the session that its objects belong to."""
+"""One gRPC channel to one run of one server, and the session on it to which objects belong."""
 
 import collections
 import contextlib
 import itertools
 import math
+import random
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -11,8 +12,11 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from nnhal.client._runtime.base import Runtime
-from nnhal.client._runtime.promise import AutoResetEvent, Promise, time_left, unavailable
+from nnhal.client._runtime import fork
+from nnhal.client._runtime.base import Coro, Runtime
+from nnhal.client._runtime.deadlines import time_left
+from nnhal.client._runtime.errors import CallDroppedError, expired_unsent, object_lost, unavailable
+from nnhal.client._runtime.promise import AutoResetEvent, Promise
 from nnhal.client.endpoint import Endpoint
 from nnhal.hal import ErrorStatus, ExecutionResult, HalError
 from nnhal.hal.errors import NotFoundError
@@ -24,13 +28,19 @@ from nnhal.protos.v1 import session_pb2 as pb
 M = TypeVar("M", bound=Message)
 
 _GOODBYE_SECONDS = 1.0
+# How long after a dropped call the session's stream may take to show that the whole connection has gone.
+_VERDICT_SECONDS = 0.1
+
+# Sessions that came through a fork. Collecting one would cancel the parent's calls.
+_inherited: list["Session"] = []
 
 
 class Submission:
     """A fenced execution sent on the session's stream."""
 
-    def __init__(self, fence: str) -> None:
+    def __init__(self, fence: str, deadline: float) -> None:
         self.fence = fence
+        self.deadline = deadline
         self.accepted: Promise[None] = Promise()
         self.result: Promise[ExecutionResult] = Promise()
 
@@ -43,19 +53,21 @@ class Session:
         self.channel = runtime.channel(endpoint)
         self.metadata = self._in_session = endpoint.metadata
         self.usable = True
+        self.inherited = False  # whether it belongs to the process that this one was forked from
         self.max_message_bytes = 0
-        self.pins: weakref.WeakSet[object] = (
-            weakref.WeakSet()
-        )  # objects that could not be made again elsewhere
+        # Objects that cannot be made again. While there are any, the session is not given up for its age.
+        self.pins: weakref.WeakSet[object] = weakref.WeakSet()
         self.on_retire: set[Callable[[], None]] = set()
         self.ended: Promise[None] = Promise()
         self._handle: Promise[str] = Promise()
-        self._users: set[object] = set()
+        self._calls: set[object] = set()  # a marker for each call in flight
+        self._streams: set[object] = set()  # and for each burst's stream
         self._commands: collections.deque[bytes] = collections.deque()
         self._submissions: dict[str, Submission] = {}
         self._fence_numbers = itertools.count()
         self._wakeup = AutoResetEvent(runtime)
         self._closing = False
+        fork.register(self)
 
     async def open(self, deadline: float) -> None:
         self.runtime.spawn(self._keep_session())
@@ -68,6 +80,8 @@ class Session:
             raise
 
     async def close(self) -> None:
+        if self.inherited:
+            return
         self._closing = True
         self.retire()
         await self.ended.settled(self.runtime, time.monotonic() + _GOODBYE_SECONDS)
@@ -78,6 +92,35 @@ class Session:
         self._wakeup.set()
         for callback in list(self.on_retire):
             callback()
+
+    def after_fork(self) -> None:
+        if self._calls or (self.runtime.has_event_loop and not self.ended.done):
+            fork.note_busy_grpc()
+        _inherited.append(self)
+        self.inherited, self.usable = True, False
+        self._wakeup = AutoResetEvent(self.runtime)
+        self.on_retire.clear()
+        error = self.loss_of("execution")
+        self.ended._abandon(error)
+        for submission in self._submissions.values():
+            submission.accepted._abandon(error)
+            submission.result._abandon(error)
+
+    def loss_of(self, what: str) -> HalError:
+        """The error for using one of its objects once it has been retired."""
+        if self.inherited:
+            return object_lost(f"the {what} belongs to the process that this one was forked from")
+        return object_lost(f"the {what} was lost with the connection to its server")
+
+    async def explain(self, dropped: CallDroppedError, deadline: float = math.inf) -> HalError:
+        """Tells a dropped call from a lost connection. The wait for that also spaces out the resends."""
+        if self.usable:
+            until = time.monotonic() + _VERDICT_SECONDS * random.uniform(1, 2)
+            await self.runtime.waiter().wait(time_left(min(until, deadline)))
+        if not self.usable:
+            return unavailable(dropped.message)
+        message = f"the server or a proxy dropped the call, and the connection is intact: {dropped.message}"
+        return CallDroppedError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
 
     async def call(
         self,
@@ -95,20 +138,31 @@ class Session:
         self.check_size(len(request))
         if self.ended.done:
             raise NotFoundError(ErrorStatus.DEVICE_UNAVAILABLE, "the session with the server has ended")
-        with self.in_use():
-            metadata = self._in_session if creates else self.metadata
-            return await self.channel.call(f"/nnhal.v1.{method}", request, _timeout(deadline), metadata)
+        metadata = self._in_session if creates else self.metadata
+        try:
+            with self._counted_in(self._calls):
+                return await self.channel.call(f"/nnhal.v1.{method}", request, _timeout(deadline), metadata)
+        except CallDroppedError as error:
+            raise await self.explain(error, deadline) from None
 
     async def upload(self, method: str, requests: Iterable[bytes], reply: type[M], deadline: float) -> M:
-        with self.in_use():
-            path = f"/nnhal.v1.{method}"
-            return reply.FromString(
-                await self.channel.upload(path, requests, _timeout(deadline), self._in_session)
-            )
+        path = f"/nnhal.v1.{method}"
+        try:
+            with self._counted_in(self._calls):
+                data = await self.channel.upload(path, requests, _timeout(deadline), self._in_session)
+        except CallDroppedError as error:
+            raise await self.explain(error, deadline) from None
+        return reply.FromString(data)
 
-    def submit(self, execute: bytes) -> Submission:
+    async def exchange(
+        self, method: str, next_request: Callable[[], Coro[bytes | None]], on_reply: Callable[[bytes], None]
+    ) -> None:
+        with self._counted_in(self._streams):
+            await self.channel.exchange(f"/nnhal.v1.{method}", next_request, on_reply, self.metadata)
+
+    def submit(self, execute: bytes, deadline: float) -> Submission:
         """Takes a serialized ExecuteFencedWithConfigRequest, and does not wait."""
-        submission = Submission(f"{self._handle.unwrap()}/{next(self._fence_numbers)}")
+        submission = Submission(f"{self._handle.unwrap()}/{next(self._fence_numbers)}", deadline)
         head = pb.Submission(fence=submission.fence).SerializeToString()
         head += field_header(pb.Submission.EXECUTE_FIELD_NUMBER, len(execute))
         command = b"".join(
@@ -134,16 +188,12 @@ class Session:
             )
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        self._users.add(user := object())
+    def _counted_in(self, users: set[object]) -> Iterator[None]:
+        users.add(user := object())
         try:
             yield
-        except HalError as error:
-            if error.status == ErrorStatus.DEVICE_UNAVAILABLE:
-                self.retire()
-            raise
         finally:
-            self._users.discard(user)
+            users.discard(user)
             if not self.usable:
                 self._wakeup.set()
 
@@ -167,7 +217,7 @@ class Session:
                 self._fail_submission(
                     fence, unavailable(f"the connection to the server was lost: {error.message}")
                 )
-        while self._users and not self._closing:
+        while (self._calls or self._streams) and not self._closing:
             await self.runtime.waiter().wait(0.1)
         await self.channel.close()
 
@@ -175,7 +225,7 @@ class Session:
         while not (self._closing or self.ended.done):
             if self._commands:
                 return self._commands.popleft()
-            if not (self.usable or self._users or self._submissions):
+            if not (self.usable or self._calls or self._streams or self._submissions):
                 break
             await self._wakeup.wait()
         return None
@@ -204,5 +254,5 @@ class Session:
 
 def _timeout(deadline: float) -> float | None:
     if (left := time_left(deadline)) == 0:
-        raise HalError(ErrorStatus.MISSED_DEADLINE_PERSISTENT, "the deadline passed before the call was sent")
+        raise expired_unsent()
     return left

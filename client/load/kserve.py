@@ -6,7 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from nnhal.client._runtime.promise import AutoResetEvent, unavailable
+from nnhal.client._runtime.errors import unavailable
+from nnhal.client._runtime.promise import AutoResetEvent
 from nnhal.client.load.senders import Call, Sender, ServerTimes, incomplete
 from nnhal.hal import ErrorStatus, HalError, Priority, TensorInfo
 from nnhal.hal.errors import concerning

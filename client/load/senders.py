@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from nnhal.client._encoding.tensors import parse_outputs
 from nnhal.client._runtime.aio import AsyncioRuntime
-from nnhal.client._runtime.base import Asyncio
-from nnhal.client._runtime.promise import Promise, deadline_in
+from nnhal.client._runtime.deadlines import deadline_in
+from nnhal.client._runtime.flavours import Asyncio
+from nnhal.client._runtime.promise import Promise
 from nnhal.client.device import CONNECT_TIMEOUT, Device
 from nnhal.client.endpoint import Endpoint
 from nnhal.client.load.plan import Workload
@@ -101,7 +102,7 @@ class BurstSender(_NativeSender):
 
 class SingleSender(_NativeSender):
     def encode(self, arrays: Sequence[Array]) -> Any:
-        captured = self._model._interface.capture(arrays, {})
+        captured = self._model._encoder.encode(arrays, {})
         return captured._replace(fields=_MEASURE_TIMING + captured.fields)
 
     def send(self, sample: Any, timeout: float | None) -> Call:

@@ -1,5 +1,7 @@
 import pytest
 
+import nnhal.client
+import nnhal.client.aio
 from nnhal.hal import ExecutionConfig
 
 STYLES = {
@@ -33,3 +35,16 @@ def execute(request):
 
     run.fenced = "fenced" in request.param
     return run
+
+
+@pytest.fixture(params=[nnhal.client, nnhal.client.aio], ids=["blocking", "asyncio"])
+def client(request):
+    """Each client's module. `tests.client.either` lets one test drive both."""
+    return request.param
+
+
+@pytest.fixture
+async def remote(client, device):
+    """A connection of its own to the shared server, in each flavour."""
+    async with client.connect(device.target) as connected:
+        yield connected

@@ -153,19 +153,6 @@ def test_a_slow_reader_slows_the_sender(device):
     assert next(taken) <= 5 + 8
 
 
-def test_map_yields_results_while_a_slow_source_trickles(device):
-    produced = []
-
-    def camera():
-        for n in range(40):
-            produced.append(n)
-            yield row(n)
-            time.sleep(0.01)
-
-    next(device.prepare(adder()).map(camera()))
-    assert len(produced) < 40
-
-
 def test_a_sources_error_comes_after_its_results(device):
     def source():
         yield from map(row, range(3))

@@ -88,7 +88,14 @@ def test_it_ends_with_bounded_memory_when_the_server_never_answers(server, timeo
         load = brief(rate=200_000, duration=0.5, patience=0.2)
         result = tester.run(load, lambda _: sizes.append(worker.memory_info().rss))
         assert result.failed == result.requests == pytest.approx(100_000, abs=1)
-        assert 0 < result.errors["NO_REPLY"].count <= 4096
+        if timeout:
+            assert set(result.errors) <= {
+                "NOT_SENT",
+                "MISSED_DEADLINE_TRANSIENT",
+                "MISSED_DEADLINE_PERSISTENT",
+            }
+        else:
+            assert 0 < result.errors["NO_REPLY"].count <= 4096
         assert max(sizes) - sizes[0] < 20 * 2**20
         assert result.latency_ms == {} if timeout else result.latency_ms["p50"] >= 200
         proxy.stall(0)

@@ -1,16 +1,14 @@
-"""An object on the server that cannot be made again if its connection is lost."""
+"""Objects on the server, each of which lives in one session."""
 
 import contextlib
 import functools
-import math
 import weakref
 from typing import TypeVar
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
-from nnhal.client._runtime.base import F, Resource, operation
-from nnhal.client._runtime.promise import unavailable
+from nnhal.client._runtime.flavours import F, Resource, operation
 from nnhal.client._session.session import Session
 from nnhal.hal import HalError
 from nnhal.hal.errors import invalid
@@ -20,26 +18,29 @@ M = TypeVar("M", bound=Message)
 
 
 class Handle:
-    """A handle on one session. Dropping it releases the object too."""
+    """What a session calls one object. Dropping the handle releases the object."""
 
-    def __init__(self, session: Session, handle: str) -> None:
+    def __init__(self, session: Session, name: str) -> None:
         self.session = session
-        self.handle = handle
+        self.name = name
         self._finalizer = weakref.finalize(
-            self, session.runtime.soon, functools.partial(session.forget, handle)
+            self, session.runtime.soon, functools.partial(session.forget, name)
         )
         self._finalizer.atexit = False
 
     async def release(self) -> None:
         if self._finalizer.detach() and self.session.usable:
             with contextlib.suppress(HalError):  # whatever the cause, the object goes with its session
-                await self.session.call("ISession/release", ReleaseRequest(handles=[self.handle]), Empty)
+                await self.session.call("ISession/release", ReleaseRequest(handles=[self.name]), Empty)
 
 
 class SessionObject(Resource[F]):
+    """A public object that cannot be made again, and so is lost with its session."""
+
     def __init__(self, session: Session, handle: str) -> None:
         self._runtime = session.runtime
-        self._holding = Handle(session, handle)
+        self._session = session
+        self._handle = Handle(session, handle)
         self._released = False
         session.pins.add(self)
 
@@ -48,9 +49,9 @@ class SessionObject(Resource[F]):
         """What the wire protocol calls this object."""
         if self._released:
             raise invalid(f"the {type(self).__name__} has been released")
-        if not self._holding.session.usable:
-            raise unavailable(f"the {type(self).__name__} was lost with the connection to its server")
-        return self._holding.handle
+        if not self._session.usable:
+            raise self._session.loss_of(type(self).__name__)
+        return self._handle.name
 
     @operation
     async def release(self) -> None:
@@ -58,10 +59,5 @@ class SessionObject(Resource[F]):
 
     async def _close(self) -> None:
         self._released = True
-        self._holding.session.pins.discard(self)
-        await self._holding.release()
-
-    async def _call(
-        self, method: str, request: Message | bytes, reply: type[M], deadline: float = math.inf
-    ) -> M:
-        return await self._holding.session.call(method, request, reply, deadline)
+        self._session.pins.discard(self)
+        await self._handle.release()
