@@ -11,9 +11,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from nnhal.server.logs import configure_logs
 from nnhal.server.settings import Settings
+from nnhal.server.tokens import TokensFile
 
 log = logging.getLogger("nnhal")
 
@@ -45,6 +47,9 @@ class Supervisor:
     def run(self) -> None:
         """Serves until SIGTERM or SIGINT has drained the server. A second signal does not wait."""
         configure_logs(self._settings.log_level, self._settings.log_format)
+        # Checked here, so that a typo stops the server's start but not a replacement's.
+        if (tokens := self._settings.tokens) and (faults := TokensFile(Path(tokens)).faults):
+            raise StartError(f"cannot use {tokens}: {faults[0]}")
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self.stop(at_once=self._stopping))
         pause = 0.0

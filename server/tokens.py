@@ -1,8 +1,12 @@
 """The tokens file: a line `NAME sha256:HEX` for each bearer token, so the server holds no secret."""
 
 import hashlib
+import logging
 import re
 import secrets
+from pathlib import Path
+
+log = logging.getLogger("nnhal")
 
 NAME = re.compile(r"[\w.@:/-]{1,128}", re.ASCII)
 _LINE = re.compile(rf"\s*({NAME.pattern})\s+sha256:([0-9a-f]{{64}})\s*", re.ASCII)
@@ -34,3 +38,37 @@ def parse_tokens(data: bytes) -> tuple[dict[str, str], list[str]]:
             faults.append(f"line {number} gives a token a second name")
             ambiguous.add(match[2])
     return {token: name for token, name in names.items() if token not in ambiguous}, faults
+
+
+class TokensFile:
+    """Admits the tokens on the file's sound lines as last read, and so nobody while it cannot be read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._contents: bytes | None = None
+        self.names: dict[str, str] = {}
+        self.faults: list[str] = []
+        self._load()
+
+    def reload(self) -> bool:
+        """Says whether the file has changed."""
+        before = self._contents
+        self._load()
+        if changed := self._contents != before:
+            log.info("reloaded %s", self._path)
+            self.log_faults()
+        return changed
+
+    def log_faults(self) -> None:
+        if self.faults:
+            log.error("%s admits %d tokens, as %s", self._path, len(self.names), "; ".join(self.faults[:10]))
+
+    def _load(self) -> None:
+        try:
+            contents = self._path.read_bytes()
+        except OSError as error:
+            self._contents, self.names, self.faults = None, {}, [f"it cannot be read: {error.strerror}"]
+            return
+        if contents != self._contents:
+            self._contents = contents
+            self.names, self.faults = parse_tokens(contents)

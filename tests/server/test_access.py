@@ -22,7 +22,7 @@ from nnhal.client import Tls, aio, connect
 from nnhal.client.endpoint import Endpoint
 from nnhal.hal import HalError
 from nnhal.hal.serde import to_proto
-from nnhal.server.access import Access, refuse_exposure
+from nnhal.server.access import refuse_exposure
 from nnhal.server.settings import Settings
 from nnhal.server.tokens import fingerprint, parse_tokens
 from tests.networks import adder
@@ -222,8 +222,21 @@ def test_whatever_is_on_other_lines_a_token_has_just_its_own(junk, newline, mark
 def test_a_faulty_tokens_file_stops_the_start(tmp_path):
     (tmp_path / "tokens").write_text("# callers\nalice sha256:12\n")
     for name, message in {"tokens": "line 2 is not", "absent": "No such file"}.items():
-        with pytest.raises(HalError, match=message):
-            Access(Settings(tokens=str(tmp_path / name)))
+        command = [NNHAL, "serve", "--listen=127.0.0.1:0", f"--tokens={tmp_path / name}"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert result.returncode == 1
+        assert message in result.stderr
+
+
+def test_a_faulty_line_does_not_keep_a_serving_process_from_being_replaced(tmp_path):
+    token, file = issue(tmp_path, "alice"), tmp_path / "tokens"
+    with Watched(tmp_path, tokens=file) as server:
+        file.write_text(file.read_text() + "bob sha256:12\n")
+        server.processes[1].kill()
+        eventually(lambda: [each["message"] for each in server.records()].count("ready") == 2)
+        with connect(server.target, token=token) as device:
+            assert device.list_models() == []
+        assert "line 2 is not" in server.records("error")[-1]["message"]
 
 
 def test_secrets_stay_out_of_logs_errors_and_process_listings(server):
@@ -339,6 +352,33 @@ async def test_mutual_tls_names_callers_and_certificates_reload(tmp_path):
             for _ in range(2):
                 connect(server.target, tls=Tls(ca=other_ca, **alice)).close()
             np.testing.assert_array_equal(await model.run(X), [X + 1])
+
+
+def test_an_authority_that_is_not_in_the_file_is_never_trusted(tmp_path):
+    def admitted():
+        names = []
+        for name, files in callers.items():
+            with Wire(server.target, tls=Tls(ca=root, **files)) as wire, contextlib.suppress(grpc.RpcError):
+                wire.call("IDevice/getType")
+                names.append(name)
+        return names
+
+    first, second, root, trusted = trustme.CA(), trustme.CA(), tmp_path / "root.pem", tmp_path / "trusted.pem"
+    first.cert_pem.write_to_path(root)
+    trusted.write_bytes(first.cert_pem.bytes() + second.cert_pem.bytes())
+    own = certify(first, tmp_path, "server", "127.0.0.1")
+    callers = {
+        name: certify(authority, tmp_path, name, "team.example")
+        for name, authority in {"alice": first, "bob": second}.items()
+    }
+    with Served(tls_cert=own["cert"], tls_key=own["key"], tls_client_ca=trusted) as server:
+        assert admitted() == ["alice", "bob"]
+        own["key"].write_text("half renewed")
+        for spoil in (trusted.unlink, lambda: trusted.write_text("")):
+            first.cert_pem.write_to_path(trusted)
+            eventually(lambda: admitted() == ["alice"])
+            spoil()
+            eventually(lambda: admitted() == [])
 
 
 def test_the_embedded_servers_socket_is_private(device):
