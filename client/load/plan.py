@@ -74,6 +74,7 @@ class Load:
         require(not self.on_off or self.on_off[0] >= 0.001, "traffic must be on for at least 1 ms")
         times = (self.duration, self.warmup, self.patience, *(self.on_off or ()))
         require(all(0 <= each <= LONGEST_RUN for each in times), "times must be between 0 and a week")
+        require(self.traffic_seconds > 1e-9, "traffic would be off for all of the measured time")
 
     @property
     def traffic_seconds(self) -> float:

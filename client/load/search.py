@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from nnhal.client.load.bounds import FEWEST_REQUESTS, Bounds
 from nnhal.client.load.plan import MOST_RATE, Load
 from nnhal.client.load.results import Result
-from nnhal.client.load.trials import MAX_DURATION, run_trial, run_until_settled
+from nnhal.client.load.trials import MAX_DURATION, most_traffic_seconds, run_trial, run_until_settled
 from nnhal.hal.errors import require
 
 _PRECISION = 1.05
@@ -41,9 +41,7 @@ def search_rate(
 
 def lowest_rate(load: Load, max_duration: float) -> float:
     """Below it, no trial could have enough requests to pass."""
-    longest = dataclasses.replace(load, duration=max(load.duration, max_duration))
-    require(longest.traffic_seconds > 0, "traffic would be off for all of the measured time")
-    return min((FEWEST_REQUESTS + 1) / longest.traffic_seconds, MOST_RATE)
+    return min((FEWEST_REQUESTS + 1) / most_traffic_seconds(load, max_duration), MOST_RATE)
 
 
 def best_result(trials: Sequence[Result], bounds: Bounds) -> Result | None:
@@ -58,13 +56,14 @@ def best_result(trials: Sequence[Result], bounds: Bounds) -> Result | None:
 
 
 def _next_rate(passes: dict[float, list[bool]], lowest: float, *, narrow: bool) -> float | None:
+    """None ends the search. Without `narrow`, trials are left only for confirming what has passed."""
     high = min((rate for rate, each in passes.items() if not each[-1]), default=math.inf)
     while True:
         low = max((rate for rate in passes if rate < high), default=0.0)
         if narrow and high > max(low * _PRECISION, lowest) and low < MOST_RATE:
             if high == math.inf:
                 return min(2 * low, MOST_RATE)
-            return math.sqrt(low * high) or max(high / 2, lowest)
+            return math.sqrt(low * high) if low else max(high / 2, lowest)
         if narrow and len(passes.get(high, ())) == 1:
             return high
         if not low:

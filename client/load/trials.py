@@ -50,6 +50,11 @@ def without_superseded(runs: Sequence[Result], bounds: Bounds) -> list[Result]:
     ]
 
 
+def most_traffic_seconds(load: Load, max_duration: float) -> float:
+    """For how long traffic is on in the longest run allowed."""
+    return dataclasses.replace(load, duration=max(load.duration, max_duration)).traffic_seconds
+
+
 def _unproven(result: Result, bounds: Bounds) -> bool:
     verdict = bounds.judge(result)
     return verdict is not None and verdict.outcome is Outcome.UNPROVEN
@@ -57,7 +62,8 @@ def _unproven(result: Result, bounds: Bounds) -> bool:
 
 def _can_suffice(count: float, load: Load, max_duration: float) -> bool:
     """Whether a longer run is allowed, and at this pace could have enough requests."""
-    return load.duration < max_duration and (count + 1) * max_duration / load.duration >= FEWEST_REQUESTS
+    growth = most_traffic_seconds(load, max_duration) / load.traffic_seconds
+    return load.duration < max_duration and (count + 1) * growth >= FEWEST_REQUESTS
 
 
 def _longer(load: Load, factor: float, max_duration: float) -> Load:

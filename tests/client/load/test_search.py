@@ -8,6 +8,7 @@ import pytest
 
 from nnhal.client.load import Bounds, Load, run_trial, search_rate
 from nnhal.client.load.trials import without_superseded
+from nnhal.hal import HalError
 from tests.client.load.simulation import queueing, result_of
 
 P99 = Bounds(p99_ms=10)
@@ -45,6 +46,16 @@ def test_a_trial_lasts_until_its_sample_supports_p99(load, runs):
     result = run_trial(run := Recorded(queueing(0.002)), load, P99)
     assert (P99.missed_by(result), len(run)) == ([], runs)
     assert 459 <= result.requests < 1000
+
+
+def test_a_trial_that_is_mostly_silence_is_prolonged_to_take_in_more_traffic():
+    result = run_trial(queueing(0.002), Load(rate=100, on_off=(1.2, 8.8), warmup=1, duration=5), P99)
+    assert P99.missed_by(result) == []
+
+
+def test_a_load_that_is_all_silence_is_refused_and_not_blamed_on_the_server():
+    with pytest.raises(HalError, match="off for all of the measured time"):
+        Load(rate=100, on_off=(1, 9), warmup=1, duration=5)
 
 
 @pytest.mark.parametrize(("load", "bounds"), [(at(2), P99), (at(1000), P99), (at(20), Bounds(error_share=0))])
