@@ -243,13 +243,18 @@ def _resize(
     "x axes",
 )
 def _reduce(
-    x: Tensor, axes: Parameter = (), keepdims: int = 1, noop_with_empty_axes: int = 0, *, times: bool = False
+    x: Tensor,
+    axes: Parameter = (),
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+    *,
+    multiplies: bool = False,
 ) -> Tensor:
     chosen = integers(axes) or range(0 if noop_with_empty_axes else x.rank)
-    return computation.reduce(x, chosen, bool(keepdims), multiplies=times)
+    return computation.reduce(x, chosen, bool(keepdims), multiplies=multiplies)
 
 
-rule("ReduceProd", "x axes", sizes="x")(functools.partial(_reduce, times=True))
+rule("ReduceProd", "x axes", sizes="x")(functools.partial(_reduce, multiplies=True))
 rule("ArgMax ArgMin")(lambda x, axis=0, keepdims=1: _reduce(x, axis, keepdims))
 rule("TopK", "x k")(computation.top_k)
 

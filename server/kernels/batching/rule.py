@@ -18,10 +18,10 @@ ALL = "*"
 @dataclass(frozen=True, slots=True)
 class Rule:
     function: Function
-    parameters: Sequence[str]
-    positional: Sequence[str]
-    rows: Sequence[str]
-    sizes: Sequence[str]
+    parameters: Sequence[str]  # of `function`
+    positional: Sequence[str]  # the operands' names, in order
+    rows: Sequence[str]  # the operands that may hold the batch
+    sizes: Sequence[str]  # the operands that may count it
 
     def apply(
         self,

@@ -18,14 +18,15 @@ def program_of(model):
     return compiled(import_onnx(model.SerializeToString(), path=None))
 
 
-def parsed(shape, body, opset=21):
+def parsed(shape, body, opset=21, annotations=""):
     """From float `x` to `y`. Constants that the body names are there to be used."""
     imports = f'"" : {opset}, "ai.onnx.ml" : 3, "local" : 1'
     model = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: [{imports}]>
         g (float[{shape}] x) => (float[] y)
         <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] rest = {{-1}},
-         float[4, 4] w = {{1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3, 4, 5, 6, 7}}, float half = {{0.5}}>
+         float[4, 4] w = {{1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3, 4, 5, 6, 7}}, float half = {{0.5}}
+         {annotations}>
         {{ {body} }}
         <domain: "local", opset_import: ["" : {opset}]> Relu (a) => (b) {{ b = Softmax<axis=0>(a) }}""")
     return program_of(model)
@@ -139,6 +140,15 @@ def test_an_old_softmax_spans_every_later_axis():
     old = parsed("N, 2, 2", body, opset=12)
     assert "works across the rows" in old.batching_obstacle
     assert try_stacking(old, sample(old)) is Stacking.WRONG
+
+
+def test_an_annotation_left_from_a_fixed_batch_is_an_obstacle():
+    body = """t = Relu(x) n = Shape<end=1>(t) flat = Concat<axis=0>(n, rest) rows = Reshape(t, flat)
+        shares = Softmax(rows) shape = Shape(x) y = Reshape(shares, shape)"""
+    assert not parsed("N, 2, 2", body, annotations=", float[N, 2, 2] t").batching_obstacle
+    stale = parsed("N, 2, 2", body, annotations=", float[1, 2, 2] t")
+    assert "value_info for 't' fixes the size of the batch" in stale.batching_obstacle
+    assert try_stacking(stale, sample(stale)) is Stacking.WRONG
 
 
 def test_shape_arithmetic_cannot_grow_without_bound():
