@@ -33,9 +33,8 @@ def read_metadata(file: File, data: Bytes, index: int) -> tuple[list[TensorMetad
         except (HalError, struct.error):
             return [TensorMetadata(problem=f"{_KEY} is damaged, or of a later format")] * count
         if tables and len(tables) != count:
-            return [
-                TensorMetadata(problem=f"{_KEY} describes {len(tables)} tensors in place of {count}")
-            ] * count
+            problem = f"{_KEY} describes {len(tables)} tensors in place of {count}"
+            return [TensorMetadata(problem=problem)] * count
         found = [reader.tensor(table) for table in tables]
         return found if any(each != TensorMetadata() for each in found) else []
 
@@ -85,7 +84,7 @@ class _Reader:
             require(is_plain, f"{name[:100]!r} is neither stored nor deflated")
             self._claim(member.file_size + 1)
             with io.TextIOWrapper(self._archive.open(member), "utf-8-sig") as lines:
-                text = "".join(lines).rstrip()
+                text = "".join(lines).rstrip()  # read() would inflate it all, whatever its stated size
             return [line.strip() for line in text.split("\n")] if text else []
         except UnicodeDecodeError:
             raise invalid(f"{name[:100]!r} is not UTF-8 text") from None

@@ -100,6 +100,9 @@ def frame():
         (MEAN, STDDEV, {"dtype": "int16", "scale": 0.001}, [2250, -160, -2500]),
         ([127.5], [127.5], {"dtype": "uint8", "scale": 1 / 128, "zero_point": 127}, COLOUR),
         ([0], [1], {"dtype": "uint8", "scale": 1 / 127, "zero_point": 128}, COLOUR),  # as AutoML writes
+        ([127.5], [127.5], {"dtype": "uint8", "scale": 1 / 255}, COLOUR),  # half would be clipped
+        ([127.5], [127.5], {"dtype": "uint8", "scale": 1}, COLOUR),  # all would be 0 or 1
+        ([0], [255], {"dtype": "int8", "scale": 1 / 127}, [127, 51, 0]),  # quantized symmetrically
         ([127.5], [127.5], {"dtype": "uint8"}, COLOUR),
     ],
 )
@@ -182,6 +185,16 @@ def test_pixels_are_never_guessed_where_the_metadata_is_at_fault(nnhal, prepare,
     with fails("INVALID_ARGUMENT", problem):
         prepare(file, preprocess=Preprocess("RGB"))
     np.testing.assert_allclose(seen_by(nnhal, file, "--pixel-range 0 255"), COLOUR)
+
+
+@pytest.mark.parametrize(
+    "metadata", [b"\0\0\0\0M002", described([normalization([0], [0])])], ids=["format", "zero"]
+)
+def test_plain_integers_take_bare_pixels_whatever_the_metadata(nnhal, prepare, metadata):
+    file = image_file(metadata, dtype="uint8")
+    np.testing.assert_array_equal(seen_by(nnhal, file), COLOUR)
+    with prepare(file, preprocess=Preprocess("RGB")) as model:
+        np.testing.assert_array_equal(model.run(frame())[0][0], COLOUR)
 
 
 def test_damage_to_metadata_or_its_archive_never_stops_an_import():
