@@ -12,9 +12,9 @@ test: $(READY)  ## Run the tests
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
 conformance: CASES = $(or $(NNHAL_TEST_DATA),../shared)/conformance
-conformance: $(READY)  ## Run Android's vendor suite on both engines, and a tenth of it in every mode
-	$(BIN)/nnhal conformance $(CASES)
-	$(BIN)/nnhal conformance $(CASES) --reference-kernels
+conformance: $(READY)  ## Run Android's vendor suite on both engines, with fed and constant inputs, and a tenth of it in every mode
+	$(BIN)/nnhal conformance $(CASES) --modes run,constant-inputs
+	$(BIN)/nnhal conformance $(CASES) --modes run,constant-inputs --reference-kernels
 	$(BIN)/nnhal conformance $(CASES) --modes all --sample 0.1 --seed 1
 
 lint: $(READY)  ## Check style and types

@@ -78,6 +78,13 @@ class Trial:
         if trial := self._derive(variants.signed_twin):
             trial._execute(InlineArguments(trial.case), _CALLS)
 
+    def constant_inputs(self) -> None:
+        """With every input constant most operations are folded, so an engine meets only the mixtures."""
+        mixtures = (slice(1), slice(1, None)) if len(self.case.inputs) > 1 else ()
+        for chosen in (slice(None), *mixtures):
+            if trial := self._derive(functools.partial(variants.with_constant_inputs, chosen=chosen)):
+                check_outputs(self.case, trial.model.run(*trial.case.inputs))
+
     def _prepare_variant(self, variant: Callable[[Case], Case | None]) -> "Trial | None":
         case = None if self.case.expect_failure else variant(self.case)
         return Trial(self.device, case, self.config, self.owner) if case else None
@@ -143,4 +150,5 @@ MODES: dict[str, Callable[[Trial], None]] = {
     "server-memory": Trial.server_memory,
     "device-buffers": Trial.device_buffers,
     "coupling": Trial.coupling,
+    "constant-inputs": Trial.constant_inputs,
 }

@@ -1,12 +1,12 @@
-"""The cases that the vendor suite derives from a given one. Each is None where it does not apply."""
+"""Cases derived from a given one. Each is None where it does not apply."""
 
 import copy
 from dataclasses import replace
 
 import numpy as np
 
-from nnhal.client.conformance.cases import Case
-from nnhal.hal import Memory, OperandLifeTime, OperandType
+from nnhal.client.conformance.cases import Case, append_aligned
+from nnhal.hal import DataLocation, Memory, OperandLifeTime, OperandType
 from nnhal.hal.tensor import Array
 
 _WITHOUT_SIGNED_FORM = {"HASHTABLE_LOOKUP", "LSH_PROJECTION", "PAD_V2", "CAST", "QUANTIZED_16BIT_LSTM"}
@@ -21,6 +21,21 @@ def with_open_outputs(case: Case) -> Case | None:
             main.operands[index], dimensions=[0] * len(main.operands[index].dimensions)
         )
     return replace(case, model=replace(case.model, main=main))
+
+
+def with_constant_inputs(case: Case, chosen: slice) -> Case | None:
+    """The chosen inputs are constants of the model. One that the case omits stays an input."""
+    main, pool, pool_index = copy.deepcopy(case.model.main), bytearray(), len(case.model.pools)
+    inputs = dict(zip(main.input_indexes, case.inputs, strict=True))
+    for index in main.input_indexes[chosen]:
+        if (array := inputs[index]) is not None:
+            offset, operand = append_aligned(pool, array.tobytes()), main.operands[index]
+            operand.lifetime = OperandLifeTime.CONSTANT_POOL
+            operand.location = DataLocation(pool_index=pool_index, offset=offset, length=array.nbytes)
+            del inputs[index]
+    main.input_indexes = list(inputs)
+    model = replace(case.model, main=main, pools=[*case.model.pools, Memory(data=bytes(pool))])
+    return replace(case, model=model, inputs=list(inputs.values())) if pool else None
 
 
 def signed_twin(case: Case) -> Case | None:

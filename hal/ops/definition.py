@@ -133,8 +133,10 @@ class Operator:
             return result[: len(node.outputs)] if isinstance(result, list) else [result]
 
         compute = wrappers.wrap(node, call, real=self.real)
-        if self.pointwise and node.inputs[0].type in QUANT8 and node.outputs[0].type in QUANT8:
-            compute = wrappers.tabulated(node.inputs[0].dtype, compute)
+        # For a constant, `compute` reads the constant and not the table's codes that it is given.
+        x = node.inputs[0]
+        if self.pointwise and x.data is None and x.type in QUANT8 and node.outputs[0].type in QUANT8:
+            compute = wrappers.tabulated(x.dtype, compute)
 
         def kernel(context: OpContext) -> None:
             context.outputs = compute(context.inputs)

@@ -1,6 +1,6 @@
 import pytest
 
-from nnhal.client import embedded
+from nnhal.client import PreparedModel, embedded
 from nnhal.client.conformance import MODES, Case, load_cases, run_cases, select_cases
 from nnhal.hal import ExecutionResult, HalError
 from tests.client.conformance.records import addition
@@ -27,6 +27,16 @@ def test_a_wrong_expectation_fails_in_each_mode(device, mode):
     [failure] = failures(device, [addition("wrong", (11, 24), QUANTIZED)], [mode])
     assert failure.startswith(mode)
     assert "1 of 2 elements differ" in failure
+
+
+def test_constant_inputs_are_tried_together_and_apart(device, monkeypatch):
+    record, given, run = addition("add"), [], PreparedModel.run
+    record["main"]["operands"][1]["lifetime"], record["main"]["inputIndexes"] = "SUBGRAPH_INPUT", [0, 1]
+    monkeypatch.setattr(
+        PreparedModel, "run", lambda model, *inputs: given.append(inputs) or run(model, *inputs)
+    )
+    assert failures(device, [record], ["constant-inputs"]) == [None]
+    assert [[array.tolist() for array in inputs] for inputs in given] == [[], [[10, 20]], [[1, 2]]]
 
 
 def test_a_short_output_must_be_reported_as_short(device, monkeypatch):

@@ -47,20 +47,28 @@ def _as_values(tensors):
     return [each if isinstance(each, Value) else Value.constant(each) for each in listed]
 
 
-def run(name, arguments, *, like=None, late=False, tuned=False):
-    """The outputs, typed and quantized `like` the tensors given.
-
-    The first tensor arrives with the request. The other operands are constants, unless they are `late`.
-    """
+def operation(name, arguments, like=None):
+    """A node of constant operands, whose outputs are typed and quantized `like` those given."""
     keywords, operands = dict(arguments), []
     if "tensors" in keywords:
         operands = keywords.pop("tensors")
     if like is not None:
         outputs = _as_values(like)
         keywords |= {"dtype": outputs[0].dtype, "quantization": [each.quantization for each in outputs]}
-    node, _ = make_node(find_operator(name), operands, keywords)
+    return make_node(find_operator(name), operands, keywords)[0]
+
+
+def run(name, arguments, *, like=None, late=False, tuned=False):
+    """The first tensor arrives with the request. The other operands are constants, unless they are `late`."""
+    node = operation(name, arguments, like)
     given = [place for place, value in enumerate(node.inputs) if not value.omitted]
     fed = given if late else [place for place in given if not is_attribute(node.inputs[place])][:1]
+    return run_node(node, fed, tuned=tuned)
+
+
+def run_node(node, fed, *, tuned):
+    """The inputs at the places `fed` arrive with the request."""
+    node = replace(node, inputs=list(node.inputs), outputs=[replace(value) for value in node.outputs])
     arrays = [node.inputs[place].data for place in fed]
     for place in fed:
         node.inputs[place] = replace(node.inputs[place], data=None)

@@ -3,7 +3,7 @@ import pytest
 
 from nnhal.hal.enums import OperationType
 from nnhal.hal.ops import find_operator
-from tests.hal.ops.harness import assert_outputs, run
+from tests.hal.ops.harness import assert_outputs, operation, run, run_node
 from tests.hal.ops.worked_cases import CASES
 
 
@@ -40,6 +40,11 @@ def test_worked_case(name, arguments, expected, tuned):
 @each(CASES)
 def test_every_operand_may_arrive_at_run_time(name, arguments, expected):
     check(name, arguments, expected, late=True)
+
+
+@each(CASES)
+def test_every_operand_may_be_a_constant(name, arguments, expected):
+    assert_outputs(run_node(operation(name, arguments, expected), fed=[], tuned=False), expected)
 
 
 @each([case for case in CASES if is_float(case[1].get("x")) and is_float(case[2])])
