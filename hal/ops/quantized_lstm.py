@@ -135,7 +135,8 @@ def _quantized_shapes(node: Node, operands: Operands) -> list[Shape]:
 def _normalize(level: Array, weights: Array, weights_scale: float, bias: Array) -> Array:
     """Layer normalisation to Q3, with ten fractional bits along the way."""
     mean = (level.mean(axis=1, keepdims=True) * 1024).astype(np.int64)
-    variance = np.floor(np.square(level).mean(axis=1, keepdims=True) - np.square(mean / 1024))
+    # As in LiteRT's kernel, the mean square is taken with a reciprocal of twenty bits.
+    variance = (np.square(level).sum(axis=1, keepdims=True) * (2**20 // level.shape[1]) - mean * mean) >> 20
     normal = divide_by_root(1024 * level - mean, np.maximum(variance, 1))
     return saturate(rescale(shift_right(normal * weights + bias, 10), weights_scale / _Q3_SCALE))
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 from nnhal.hal.enums import OperandType
 from nnhal.hal.ops.signature import BOOL8, I32
 from nnhal.hal.tflite.table import PAIRINGS
+from nnhal.server.kernels.litert.lowering import MAX_RANK
 from nnhal.server.kernels.litert.recipes import RECIPES
 
 # What every lowered operation needs.
-CONDITIONS = "constant parameters and optional operands, ranks of at most 8, and no empty tensor"
+CONDITIONS = f"constant parameters and optional operands, ranks of at most {MAX_RANK}, and no empty tensor"
 
 
 class Coverage(NamedTuple):
@@ -16,17 +17,23 @@ class Coverage(NamedTuple):
     condition: str = ""
 
 
-_CELLS = "RNN LSTM UNIDIRECTIONAL_SEQUENCE_RNN UNIDIRECTIONAL_SEQUENCE_LSTM"
+_LSTM = "an activation other than none or sigmoid, and an output no longer than the cell state"
 LOWERED: dict[str, Coverage] = {
     **dict.fromkeys([*PAIRINGS, *RECIPES], Coverage()),
     **dict.fromkeys(["DIV", "BATCH_MATMUL"], Coverage((I32,))),
     **dict.fromkeys(["LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"], Coverage((BOOL8,))),
-    **dict.fromkeys(_CELLS.split(), Coverage(condition="no sigmoid activation")),
-    **dict.fromkeys(
-        ["BIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_LSTM"],
-        Coverage(condition="no sigmoid activation, layer norm or parallel linking"),
+    **dict.fromkeys(["RNN", "UNIDIRECTIONAL_SEQUENCE_RNN"], Coverage(condition="no sigmoid activation")),
+    **dict.fromkeys(["LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"], Coverage(condition=_LSTM)),
+    "BIDIRECTIONAL_SEQUENCE_RNN": Coverage(
+        condition="no sigmoid activation or parallel linking; if time-major, `aux_input` shaped as `x`"
     ),
-    "QUANTIZED_LSTM": Coverage(condition="constant weights"),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": Coverage(
+        condition=f"{_LSTM}; cells of one size; no layer norm or parallel linking"
+    ),
+    "QUANTIZED_LSTM": Coverage(
+        condition="constant weights, and an output no longer than the cell state, or with peepholes as long; "
+        "with a projection clip, an output zero point of 0"
+    ),
     "CAST": Coverage(condition="not int32 to uint8"),
     "SOFTMAX": Coverage(condition="beta above 0"),
     "LSH_PROJECTION": Coverage((OperandType.TENSOR_FLOAT16,), "not the deprecated sparse kind"),

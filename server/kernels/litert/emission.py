@@ -23,6 +23,7 @@ class Emitter:
         self._codes: dict[Builtin, int] = {}
         self._buffers: list[Fields] = [{}]
         self._buffer_indexes: dict[int, int] = {}
+        self._unpacked: dict[Value, Value] = {}  # each dequantized constant, and that constant
 
     def add(self, call: Call) -> None:
         builtin = call.builtin
@@ -38,6 +39,8 @@ class Emitter:
                 inputs.append(self.read(value) if value else -1)
         for value in call.results:
             self.indexes[value] = self._tensor(value, {})
+        if builtin.name == "DEQUANTIZE" and call[0].data is not None:
+            self._unpacked[call.outputs[0]] = call[0]
         operator: Fields = {
             0: ("I", self._codes.setdefault(builtin, len(self._codes))),
             1: ("[i", inputs),
@@ -50,13 +53,16 @@ class Emitter:
     def read(self, value: Value) -> int:
         if value not in self.indexes:
             fields: Fields = {} if value.data is None else {2: ("I", self._buffer(value.data))}
-            index = self.indexes[value] = self._tensor(value, fields)
+            self.indexes[value] = self._tensor(value, fields)
             if value.data is None:
-                self._inputs.append(index)
-                self.fed.append((index, value))
+                self._feed(value)
         return self.indexes[value]
 
     def finish(self, outputs: Sequence[Value]) -> bytes:
+        # XNNPACK takes a dequantized constant for weights, and cannot give it as a result.
+        for source in dict.fromkeys(self._unpacked[value] for value in outputs if value in self._unpacked):
+            del self.tensors[self.indexes[source]][2]
+            self._feed(source)
         results = [self.indexes[value] for value in outputs]
         subgraph: Fields = {
             0: ("tables", self.tensors),
@@ -67,6 +73,10 @@ class Emitter:
         codes = [_code(builtin) for builtin in self._codes]
         model = {0: ("I", 3), 1: ("tables", codes), 2: ("tables", [subgraph]), 4: ("tables", self._buffers)}
         return write(model, b"TFL3")
+
+    def _feed(self, value: Value) -> None:
+        self._inputs.append(self.indexes[value])
+        self.fed.append((self.indexes[value], value))
 
     def _tensor(self, value: Value | TensorInfo, fields: Fields) -> int:
         shape = value.shape or ()

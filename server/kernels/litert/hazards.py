@@ -273,6 +273,18 @@ def _svdf_dtypes(call: Call) -> None:
         _require_dtypes([bias], "int32")
 
 
+def _check_recurrent_sizes(call: Call, operands: dict[str, Value]) -> None:
+    """The kernels use one size where another is meant."""
+    cells = {value.dims for key, value in operands.items() if key.endswith("recurrent_to_output")}
+    require(len(cells) <= 1, "both directions must have one size")
+    require(all(size <= units for units, size in cells), "the output may not be longer than the cell state")
+    time_major = call.options.get("time_major")
+    if cells and call.options.get("merge_outputs") and not time_major:
+        require(call[0].dims[0] == 1, "a batch of merged outputs must be time-major")
+    if time_major and "fw_aux_weights" in operands:
+        require(operands["aux_input"].dims == operands["x"].dims, "aux_input must have the input's shape")
+
+
 @guard(f"{_RNNS} {_LSTMS}")
 def _recurrent(call: Call) -> None:
     """Whatever their dtypes, the operands have the shapes that the HAL's float operation asks for."""
@@ -285,6 +297,7 @@ def _recurrent(call: Call) -> None:
     operator.infer(operator.node(hal_inputs(pairing, pairing.arguments_of(floats)), outputs))
 
     by_name = {key: value for key, value in zip(pairing.inputs, call.inputs, strict=False) if value}
+    _check_recurrent_sizes(call, by_name)
     matrices = [key for key in by_name if "_to_" in key or key.endswith(("weights", "projection"))]
     if call[0].dtype == np.float32:
         _require_dtypes([call[2]], "float32", "int8", "uint8")

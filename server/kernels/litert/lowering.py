@@ -18,6 +18,8 @@ from nnhal.hal.tflite.table import PAIRINGS, Arguments
 from nnhal.server.kernels.litert.recipes import RECIPES
 from nnhal.server.kernels.litert.tape import Tape, permuted, real
 
+# XNNPACK's. Beyond it LiteRT falls back on kernels that fail, or that wrap where they should saturate.
+MAX_RANK = 6
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 # The int32 tensors that are data. Any other that a signature spells out by name is a parameter.
 _INDEXES = ("indices",)
@@ -56,6 +58,8 @@ def _arguments(node: Node) -> Arguments:
         else:
             arguments[parameter.name] = value.array.item() if is_attribute(value) else value
     require(all(value.shape is not None for value in node.outputs), "its ranks must be known at preparation")
+    highest = max(len(value.shape or ()) for value in (*node.inputs, *node.outputs) if not value.omitted)
+    require(highest <= MAX_RANK, f"its ranks must be at most {MAX_RANK}")
     return arguments
 
 

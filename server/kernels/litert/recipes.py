@@ -34,7 +34,7 @@ def _rank(value: Value) -> int:
     return len(value.shape or ())
 
 
-@_recipe("ADD SUB MUL DIV POW MAXIMUM MINIMUM PRELU")
+@_recipe("ADD SUB MUL DIV POW MAXIMUM MINIMUM")
 def _broadcasting(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
     """Between quantized tensors XNNPACK makes a table of one constant number, and forgets its rank."""
     keys = PAIRINGS[name].inputs
@@ -43,6 +43,22 @@ def _broadcasting(tape: Tape, name: str, arguments: Arguments, outputs: Sequence
         if missing and value.data is None and set(arguments[other].shape) == {1}:
             arguments = arguments | {key: tape.reshape(value, like(value, (1,) * missing + value.dims))}
     tape.paired(name, arguments, outputs)
+
+
+@_recipe("PRELU")
+def _prelu(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
+    """LiteRT broadcasts only alpha."""
+    x, shape = arguments["x"], outputs[0].shape
+    if x.shape != shape:
+        x = tape.put("BROADCAST_TO", [x, constant(outputs[0].dims)], like(x, shape))
+    tape.paired(name, arguments | {"x": x}, outputs)
+
+
+@_recipe("RSQRT")
+def _reciprocal_root(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
+    """XNNPACK refines an estimate, which for 0 and for infinity gives NaN."""
+    root = tape.map("SQRT", tape.dequantized(arguments)["x"])
+    tape.put_real("DIV", [constant(1, np.float32), root], outputs[0])
 
 
 @_recipe("FULLY_CONNECTED")
@@ -114,9 +130,12 @@ def _transposed_convolution(tape: Tape, name: str, arguments: Arguments, outputs
 @_recipe("MAX_POOL_2D AVERAGE_POOL_2D L2_POOL_2D")
 def _pool(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
     x, [output], padding = arguments["x"], outputs, arguments["padding"]
-    if padding is None:
+    # XNNPACK's float mean loses cells where a window overhangs both the top and the bottom.
+    averages_floats = name == "AVERAGE_POOL_2D" and not is_quantized(x)
+    if padding is None or (averages_floats and padding == SAME):
         travel = slides(x.dims[1:3], (arguments["filter_h"], arguments["filter_w"]), arguments)
-        padding = _implicit_padding(travel)
+        overhangs = averages_floats and travel[0].taps > travel[0].size
+        padding = None if overhangs else _implicit_padding(travel)
     if padding:
         tape.paired(name, arguments | {"padding": padding}, outputs)
     elif name == "MAX_POOL_2D":
@@ -129,10 +148,7 @@ def _pool(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value])
         )
         ratios = np.outer(*(each.taps / (1 + np.diff(each.bounds(), axis=0)) for each in travel))[..., None]
         factors = constant(np.sqrt(ratios) if name == "L2_POOL_2D" else ratios, np.float32)
-        result = real(output.shape) if is_quantized(output) else output
-        tape.put("MUL", [diluted, factors], result, fused_activation_function=arguments["fused"])
-        if result is not output:
-            tape.put("QUANTIZE", [result], output)
+        tape.put_real("MUL", [diluted, factors], output, fused_activation_function=arguments["fused"])
 
 
 @_recipe("SOFTMAX LOG_SOFTMAX L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION")
@@ -260,9 +276,16 @@ def _projection(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[V
     tape.put(name, inputs, outputs[0], type=kinds[arguments["kind"]])
 
 
+def _require_activation(name: str, arguments: Arguments) -> None:
+    require(
+        "LSTM" not in name or arguments["activation"], "without an activation LiteRT skips the cell state"
+    )
+
+
 @_recipe("RNN LSTM")
 def _one_step(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
     """The HAL gives the state and then the output, and before both, an LSTM's scratch space."""
+    _require_activation(name, arguments)
     *states, output = outputs[name == "LSTM" :]
     tape.paired(name, arguments, [output, *states])
     if name == "LSTM":
@@ -272,6 +295,15 @@ def _one_step(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Val
 @_recipe("QUANTIZED_LSTM")
 def _quantized_lstm(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
     output_state, cell_state, output = outputs
+    require(
+        not arguments["cell_to_output"] or cell_state.dims == output.dims,
+        "LiteRT takes the peepholes to be as long as the output",
+    )
+    require(
+        not (arguments["projection"] and arguments["projection_clip"])
+        or not arguments["output_state"].quantization.zero_point,
+        "LiteRT clips the projection about the stored 0, not the real one",
+    )
     step = PAIRINGS["LSTM"].call_of(arguments | {"activation": 4}, [output, output_state, cell_state])
     scales = [Quantization(arguments[f"{gate}_scale"] or 1.0) for gate in GATES]
     hidden = Quantization(arguments["hidden_scale"], arguments["hidden_zero_point"])
@@ -286,7 +318,18 @@ def _quantized_lstm(tape: Tape, name: str, arguments: Arguments, outputs: Sequen
 @_recipe("UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM")
 def _sequence(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
     """The HAL's state outputs are optional."""
+    _require_activation(name, arguments)
     pairing = PAIRINGS[name]
+    if "LSTM" in name and arguments.get("merge_outputs") and not arguments["time_major"]:
+        # LiteRT would look for each sequence's state at the merged output's stride.
+        merged, *last_states = outputs
+        halves = [
+            like(merged, (*merged.dims[:2], arguments[f"{side}_output_state"].dims[1]))
+            for side in ("fw", "bw")
+        ]
+        _sequence(tape, name, arguments | {"merge_outputs": False}, [*halves, *last_states])
+        tape.put("CONCATENATION", [*halves], merged, axis=2)
+        return
     if len(outputs) <= len(pairing.builtin.outputs):
         states = (arguments[pairing.inputs[position]] for position in pairing.builtin.states)
         outputs = [*outputs, *(like(state, state.shape) for state in states)]

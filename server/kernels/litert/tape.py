@@ -36,6 +36,13 @@ class Tape:
         self.calls.append(call(name, inputs, output, **options))
         return output
 
+    def put_real(self, name: str, inputs: Sequence[Value], output: Value, **options: Any) -> None:
+        """An operator of floats, whose result is then quantized if `output` is."""
+        if is_quantized(output):
+            self.put("QUANTIZE", [self.put(name, inputs, real(output.shape), **options)], output)
+        else:
+            self.put(name, inputs, output, **options)
+
     def map(self, name: str, x: Value, *others: Value | float) -> Value:
         """An elementwise operator whose result is shaped as `x` is."""
         inputs = [each if isinstance(each, Value) else constant(each, x.dtype) for each in others]

@@ -5,6 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
+from nnhal.hal import Quantization
+from nnhal.hal.graph.ir import Value
+
 BATCH, SIZE, UNITS = 2, 3, 8
 FEATURES = ("coupled", "peepholes", "norm", "projection")
 each_variant = pytest.mark.parametrize(
@@ -18,19 +21,39 @@ def uniform(seed, *shape):
     return np.random.default_rng(seed).uniform(-0.9, 0.9, shape).astype(np.float32)
 
 
-def random_cell(variant, seed=0):
-    width = 4 if "projection" in variant else UNITS
-    shapes = {"output_state": (BATCH, width), "cell_state": (BATCH, UNITS)}
+def random_cell(variant, seed=0, batch=BATCH, size=SIZE, units=UNITS, projected=4):
+    width = projected if "projection" in variant else units
+    shapes = {"output_state": (batch, width), "cell_state": (batch, units)}
     for gate in ("input", "forget", "cell", "output")["coupled" in variant :]:
-        shapes |= {f"input_to_{gate}": (UNITS, SIZE), f"recurrent_to_{gate}": (UNITS, width)}
-        shapes[f"{gate}_bias"] = (UNITS,)
+        shapes |= {f"input_to_{gate}": (units, size), f"recurrent_to_{gate}": (units, width)}
+        shapes[f"{gate}_bias"] = (units,)
         if "peepholes" in variant and gate != "cell":
-            shapes[f"cell_to_{gate}"] = (UNITS,)
+            shapes[f"cell_to_{gate}"] = (units,)
         if "norm" in variant:
-            shapes[f"{gate}_norm"] = (UNITS,)
+            shapes[f"{gate}_norm"] = (units,)
     if "projection" in variant:
-        shapes |= {"projection": (width, UNITS), "projection_bias": (width,)}
+        shapes |= {"projection": (width, units), "projection_bias": (width,)}
     return {name: uniform([seed, index], *shape) for index, (name, shape) in enumerate(shapes.items())}
+
+
+def quantize(real, dtype, scale, zero_point=0):
+    quantization = Quantization(scale, zero_point)
+    return Value.constant(quantization.quantize(real, dtype), quantization)
+
+
+def quantized_cell(cell, zero_point=5):
+    def convert(name, value):
+        if name.endswith("_bias"):
+            return quantize(value, np.int32, 2**-22 if "cell_norm" in cell and name[0] != "p" else 2**-14)
+        if name in ("x", "output_state"):
+            return quantize(value, np.int8, 2**-7, zero_point)
+        return (
+            quantize(value, np.int16, 2**-12)
+            if "state" in name or value.ndim == 1
+            else quantize(value, np.int8, 2**-7)
+        )
+
+    return {name: convert(name, value) for name, value in cell.items()}
 
 
 def step(x, cell, clip=np.inf):

@@ -1,21 +1,23 @@
 import numpy as np
 import pytest
 
-from nnhal.hal import Quantization
-from nnhal.hal.graph.ir import Value
 from nnhal.hal.ops import fixed_point
 from tests.hal.ops.forms import assert_close, refused
 from tests.hal.ops.harness import run
-from tests.hal.ops.lstm_cells import BATCH, SIZE, each_variant, random_cell, step, uniform
+from tests.hal.ops.lstm_cells import (
+    BATCH,
+    SIZE,
+    each_variant,
+    quantize,
+    quantized_cell,
+    random_cell,
+    step,
+    uniform,
+)
 
 X = uniform(1, BATCH, SIZE)
 CODES = np.arange(-(2**15), 2**15)
 GATES = ("input", "forget", "cell", "output")
-
-
-def quantize(real, dtype, scale, zero_point=0):
-    quantization = Quantization(scale, zero_point)
-    return Value.constant(quantization.quantize(real, dtype), quantization)
 
 
 def real(like, codes=None):
@@ -23,18 +25,7 @@ def real(like, codes=None):
 
 
 def signed_cell(variant):
-    def convert(name, value):
-        if name.endswith("_bias"):
-            return quantize(value, np.int32, 2**-22 if "norm" in variant and name[0] != "p" else 2**-14)
-        if name in ("x", "output_state"):
-            return quantize(value, np.int8, 2**-7, 5)
-        return (
-            quantize(value, np.int16, 2**-12)
-            if "state" in name or value.ndim == 1
-            else quantize(value, np.int8, 2**-7)
-        )
-
-    return {name: convert(name, value) for name, value in (random_cell(variant) | {"x": X}).items()}
+    return quantized_cell(random_cell(variant) | {"x": X})
 
 
 def unsigned_cell():
