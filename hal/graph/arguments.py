@@ -1,6 +1,5 @@
 """Turns a Python call into an operation: the operator's signatures say what each argument must become."""
 
-import contextlib
 import dataclasses
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,21 +10,12 @@ import numpy as np
 from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import HalError, invalid, require
 from nnhal.hal.graph.ir import Node, NotKnownYet, Value
+from nnhal.hal.graph.open_shapes import provable_shapes
 from nnhal.hal.ops.definition import Operator
 from nnhal.hal.ops.signature import ANY, I32, Q8_SIGNED, Q8_SYMM, Parameter, Signature, TypeRow, allows, match
-from nnhal.hal.tensor import (
-    OPERAND_DTYPES,
-    SCALAR_TYPES,
-    Array,
-    Quantization,
-    Shape,
-    common_shape,
-    merge,
-)
+from nnhal.hal.tensor import OPERAND_DTYPES, SCALAR_TYPES, Array, Quantization, merge
 
 _PADDING_SCHEMES = {"same": 1, "valid": 2}
-# Stand-ins for open extents. An output extent that comes out the same for all does not depend on them.
-_PROBES = (1, 840, 1680)
 _MOST_OUTPUTS = 2**16
 
 
@@ -71,22 +61,11 @@ def infer_shapes(node: Node) -> None:
     try:
         shapes = node.operator.infer(node)
     except NotKnownYet:
-        results = []
-        for extent in _PROBES:
-            inputs = [dataclasses.replace(value, shape=_filled(value.shape, extent)) for value in node.inputs]
-            with contextlib.suppress(NotKnownYet, HalError):
-                results.append(node.operator.infer(dataclasses.replace(node, inputs=inputs)))
-        if len(results) < 2:
-            return
-        shapes = [common_shape(*each) for each in zip(*results, strict=True)]
+        shapes = provable_shapes(node)
     for value, shape in zip(node.outputs, shapes, strict=True):
         value.shape = merge(value.shape, shape)
         if shape == () and value.type not in SCALAR_TYPES:
             value.type = None
-
-
-def _filled(shape: Shape | None, extent: int) -> Shape | None:
-    return shape and tuple(extent if each is None else each for each in shape)
 
 
 def _payload(operator: Operator, fields: dict[str, Any]) -> Any:

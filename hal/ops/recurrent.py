@@ -10,7 +10,7 @@ import numpy as np
 
 from nnhal.hal.enums import OperationType
 from nnhal.hal.errors import HalError, require
-from nnhal.hal.graph.ir import Node, NotKnownYet
+from nnhal.hal.graph.ir import Node, NotKnownYet, Value
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import require_at_least, require_shape
 from nnhal.hal.ops.signature import FLOATS, Signature
@@ -69,7 +69,8 @@ def require_together(operands: Operands, *names: str) -> None:
 
 
 def batch_size(operands: Operands) -> int:
-    return int(operands["x"].dims[1 if operands.get("time_major") else 0])
+    x: Value = operands["x"]
+    return x.dims[1 if operands.get("time_major") else 0]
 
 
 def in_time_order(sequence: Array, operands: Operands) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from nnhal.hal.enums import OperationType as Op
 from nnhal.hal.errors import require
 from nnhal.hal.graph.ir import Value
+from nnhal.hal.graph.open_shapes import is_open_extent
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import same_quantization
 from nnhal.hal.ops.signature import FLOAT16, FLOAT32, FLOATS, QUANT8, Signature
@@ -27,14 +28,21 @@ def _signatures(before_layout: str) -> list[Signature]:
     ]
 
 
+def _scaled(extent: int, factor: float) -> Any:
+    """Rounded down, unless it is not finite."""
+    if is_open_extent(extent):
+        return extent * factor
+    with np.errstate(all="ignore"):
+        scaled = np.floor(np.multiply(extent, factor, dtype=np.float32))
+    return int(scaled) if np.isfinite(scaled) else float(scaled)
+
+
 def _target(dims: tuple[int, ...], parameters: dict[str, Any]) -> tuple[int, int]:
     height, width = parameters["height"], parameters["width"]
     if height is None:
-        factors = (parameters["scale_h"], parameters["scale_w"])
-        with np.errstate(all="ignore"):
-            height, width = np.floor(np.multiply(dims[1:3], factors, dtype=np.float32)).tolist()
+        height, width = map(_scaled, dims[1:3], (parameters["scale_h"], parameters["scale_w"]))
     require(1 <= height < 2**31 and 1 <= width < 2**31, f"cannot resize to width {width} and height {height}")
-    return int(height), int(width)
+    return height, width
 
 
 def _resize_shape(x: Value, align_corners: bool, half_pixel: bool, **parameters: Any) -> Shape:

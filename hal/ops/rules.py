@@ -8,6 +8,7 @@ import numpy as np
 from nnhal.hal.enums import OperandType
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.graph.ir import Node, Value
+from nnhal.hal.graph.open_shapes import is_open_extent
 from nnhal.hal.tensor import Quantization, Shape, fits, format_shape
 
 MAX_RANK = 32  # numpy broadcasts no further
@@ -23,10 +24,15 @@ def same_shape(x: Value) -> Shape | None:
 
 
 def broadcast_dims(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
-    pairs = list(itertools.zip_longest(reversed(first), reversed(second), fillvalue=1))
-    if not all(a == b or 1 in (a, b) for a, b in pairs):
-        raise invalid(f"shapes {format_shape(first)} and {format_shape(second)} do not broadcast")
-    return tuple(b if a == 1 else a for a, b in reversed(pairs))
+    dims = []
+    for a, b in itertools.zip_longest(reversed(first), reversed(second), fillvalue=1):
+        if is_open_extent(a) or is_open_extent(b):  # It can only be 1 or the other, unless the other is 1.
+            dims.append(next((each for each in (a, b) if not is_open_extent(each) and each != 1), a * b))
+        elif a == b or 1 in (a, b):
+            dims.append(b if a == 1 else a)
+        else:
+            raise invalid(f"shapes {format_shape(first)} and {format_shape(second)} do not broadcast")
+    return tuple(reversed(dims))
 
 
 def broadcast_shape(x: Value, y: Value) -> Shape:

@@ -7,6 +7,7 @@ import numpy as np
 from nnhal.hal.enums import OperationType as Op
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.graph.ir import Node, Value
+from nnhal.hal.graph.open_shapes import is_open_extent
 from nnhal.hal.ops.definition import operator
 from nnhal.hal.ops.rules import (
     at_least_1d,
@@ -120,6 +121,11 @@ def _strided_slices(begin: Array, end: Array, strides: Array, begin_mask: int, e
     ]
 
 
+def _cut_length(extent: int, cut: slice) -> int:
+    """A cut is clamped to the extent, so that of an open one is open too."""
+    return abs(extent) if is_open_extent(extent) else len(range(extent)[cut])
+
+
 def _shrunk(dims: tuple[int, ...], shrink_mask: int) -> tuple[int, ...]:
     return at_least_1d(extent for axis, extent in enumerate(dims) if not shrink_mask >> axis & 1)
 
@@ -132,7 +138,7 @@ def _strided_slice_shape(
     steps = integers("strides", strides, len(x.dims))
     require(all(steps), f"strides may not hold 0, got {steps}")
     cuts = _strided_slices(begin.array, end.array, strides.array, begin_mask, end_mask)
-    dims = tuple(len(range(extent)[cut]) for extent, cut in zip(x.dims, cuts, strict=True))
+    dims = tuple(map(_cut_length, x.dims, cuts))
     for axis, (length, step) in enumerate(zip(dims, steps, strict=True)):
         require(
             not shrink_mask >> axis & 1 or (length == 1 and step > 0),
