@@ -13,7 +13,7 @@ from nnhal.client._burst.read_ahead import Items, ReadAhead
 from nnhal.client._encoding.requests import EncodedRequest, encode_request, execution_config
 from nnhal.client._runtime.base import Coro
 from nnhal.client._runtime.deadlines import deadline_in, deadline_in_ns
-from nnhal.client._runtime.flavours import F, Resource, operation
+from nnhal.client._runtime.flavours import F, Resource, api_method
 from nnhal.client._session.model_handle import ModelHandle
 from nnhal.client.pending import Pending
 from nnhal.client.pipeline import IN_FLIGHT, Pipeline
@@ -35,7 +35,7 @@ class Burst(Resource[F]):
         )
         self._memories = StoredMemories(self._dispatcher)
 
-    @operation
+    @api_method
     def run(
         self,
         /,
@@ -78,12 +78,12 @@ class Burst(Resource[F]):
         read_ahead = self._read_ahead(items, timeout, loop_timeout, in_flight)
         return Pipeline(self._runtime, read_ahead, return_errors=return_errors)
 
-    @operation
+    @api_method
     async def close(self) -> None:
         """Waits for the executions that have been submitted."""
         await self._close()
 
-    @operation
+    @api_method
     def execute_synchronously(
         self,
         request: Request,
@@ -98,7 +98,7 @@ class Burst(Resource[F]):
         )
         return self._execute(request, memory_identifier_tokens, config, deadline_ns)
 
-    @operation
+    @api_method
     def execute_synchronously_with_config(
         self,
         request: Request,
@@ -108,7 +108,7 @@ class Burst(Resource[F]):
     ) -> Coro[ExecutionResult]:
         return self._execute(request, memory_identifier_tokens, config, deadline_ns)
 
-    @operation
+    @api_method
     async def release_memory_resource(self, memory_identifier_token: int) -> None:
         call = BurstCall(self._dispatcher, EncodedRequest(b""))
         call.raw, call.release = True, memory_identifier_token

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from nnhal.client._encoding.tensors import as_array, raw_bytes
 from nnhal.client._runtime.base import Coro, Runtime
 from nnhal.client._runtime.deadlines import deadline_in, deadline_in_ns
-from nnhal.client._runtime.flavours import F, Resource, operation
+from nnhal.client._runtime.flavours import F, Resource, api_method
 from nnhal.client._session.child_server import ChildServer
 from nnhal.client._session.connection import Connection
 from nnhal.client._session.session import Session
@@ -84,7 +84,7 @@ class Device(Resource[F]):
     def target(self) -> str:
         return self._connection.endpoint.target
 
-    @operation
+    @api_method
     async def prepare(
         self,
         model: Model | str | os.PathLike[str],
@@ -122,7 +122,7 @@ class Device(Resource[F]):
         prepared._frame_mapper = mapper
         return prepared
 
-    @operation
+    @api_method
     async def open(
         self,
         name: str,
@@ -135,16 +135,16 @@ class Device(Resource[F]):
         config = PrepareModelConfig(preference=preference, priority=priority, max_batch=max_batch)
         return await self._prepare(NamedModel(name, config))
 
-    @operation
+    @api_method
     async def list_models(self) -> list[str]:
         return (await self._ask("listModels", pb.ModelNames)).names[:]
 
-    @operation
+    @api_method
     def run_op(self, name: str, inputs: Sequence[object], /, **attributes: object) -> Coro[list[Array]]:
         """Runs one operator, such as "CONV_2D" or "ev.tessellate", with no model to build."""
         return self._single_ops.run(name, inputs, attributes)
 
-    @operation
+    @api_method
     def upload(self, data: Array | Bytes) -> Coro[ServerMemory[F]]:
         """Sends an input or a model's constants once, to be used any number of times."""
         array = as_array(data)
@@ -161,11 +161,11 @@ class Device(Resource[F]):
 
         return send()
 
-    @operation
+    @api_method
     async def create_memory(self, size: int) -> ServerMemory[F]:
         return await self._create_memory(TensorInfo(shape=(size,), dtype=np.dtype(np.uint8)), typed=False)
 
-    @operation
+    @api_method
     async def create_buffer(
         self,
         *,
@@ -181,7 +181,7 @@ class Device(Resource[F]):
             BufferDesc(dimensions=shape), models, roles[: len(input_of)], roles[len(input_of) :]
         )
 
-    @operation
+    @api_method
     async def create_fence(self, timeout: float | None = None) -> Fence[F]:
         """A fence to `activate` or `fail` later. It fails by itself after `timeout` at the latest."""
         request = fence_pb2.CreateFenceRequest(
@@ -194,43 +194,43 @@ class Device(Resource[F]):
 
         return await self._connection.use(create)
 
-    @operation
+    @api_method
     async def close(self) -> None:
         await self._close()
 
-    @operation
+    @api_method
     async def get_capabilities(self) -> Capabilities:
         return from_proto(Capabilities, await self._ask("getCapabilities", pb.Capabilities))
 
-    @operation
+    @api_method
     async def get_number_of_cache_files_needed(self) -> NumberOfCacheFiles:
         return from_proto(
             NumberOfCacheFiles, await self._ask("getNumberOfCacheFilesNeeded", pb.NumberOfCacheFiles)
         )
 
-    @operation
+    @api_method
     async def get_supported_extensions(self) -> list[Extension]:
         reply = await self._ask("getSupportedExtensions", pb.SupportedExtensions)
         return [from_proto(Extension, extension) for extension in reply.extensions]
 
-    @operation
+    @api_method
     async def get_type(self) -> DeviceType:
         return DeviceType((await self._ask("getType", pb.GetTypeReply)).type)
 
-    @operation
+    @api_method
     async def get_version_string(self) -> str:
         return (await self._ask("getVersionString", pb.GetVersionStringReply)).version
 
-    @operation
+    @api_method
     async def get_supported_operations(self, model: Model) -> list[bool]:
         return (await self._support(model)).supported[:]
 
-    @operation
+    @api_method
     async def get_refusals(self, model: Model) -> dict[int, str]:
         """Why each unsupported operation is so, by its index."""
         return {index: reason for index, reason in enumerate((await self._support(model)).reasons) if reason}
 
-    @operation
+    @api_method
     async def prepare_model(
         self,
         model: Model,
@@ -242,19 +242,19 @@ class Device(Resource[F]):
         config = PrepareModelConfig(preference=preference, priority=priority, cache_token=token)
         return await self._prepare(UploadedModel.of(model, config), deadline_in_ns(deadline_ns))
 
-    @operation
+    @api_method
     async def prepare_model_with_config(self, model: Model, config: PrepareModelConfig) -> PreparedModel[F]:
         source = UploadedModel.of(model, dataclasses.replace(config, deadline_ns=-1))
         return await self._prepare(source, deadline_in_ns(config.deadline_ns))
 
-    @operation
+    @api_method
     async def prepare_model_from_cache(
         self, token: bytes, deadline_ns: int = -1, config: PrepareModelConfig | None = None
     ) -> PreparedModel[F]:
         source = CachedModel(token, dataclasses.replace(config or PrepareModelConfig(), deadline_ns=-1))
         return await self._prepare(source, deadline_in_ns(deadline_ns))
 
-    @operation
+    @api_method
     async def allocate(
         self,
         desc: BufferDesc,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nnhal.client._encoding.requests import PoolTracker
 from nnhal.client._runtime.base import Coro
-from nnhal.client._runtime.flavours import F, operation
+from nnhal.client._runtime.flavours import F, api_method
 from nnhal.client._session.objects import SessionObject
 from nnhal.client._session.session import Session
 from nnhal.client.fence import Fence, handles_of
@@ -21,14 +21,14 @@ class Execution(SessionObject[F]):
         super().__init__(session, handle)
         self._pools = pools
 
-    @operation
+    @api_method
     def execute_synchronously(self, deadline_ns: int = -1) -> Coro[ExecutionResult]:
         request = pb.RunExecutionRequest(
             execution=self.handle, pools=self._pools.changed(), deadline_ns=deadline_ns
         )
         return self._execute(request)
 
-    @operation
+    @api_method
     def execute_fenced(
         self, wait_for: Sequence[Fence[F]] = (), deadline_ns: int = -1, duration_ns: int = -1
     ) -> Coro[Fence[F]]:

@@ -7,7 +7,7 @@ from google.protobuf.empty_pb2 import Empty
 
 from nnhal.client._runtime.deadlines import deadline_in
 from nnhal.client._runtime.errors import missed
-from nnhal.client._runtime.flavours import F, operation
+from nnhal.client._runtime.flavours import F, api_method
 from nnhal.client._session.objects import SessionObject
 from nnhal.client._session.session import Session, Submission
 from nnhal.hal import ExecutionInfo, ExecutionResult
@@ -37,17 +37,17 @@ class Fence(SessionObject[F]):
         self._submission = submission
         self._decode = decode
 
-    @operation
+    @api_method
     async def wait(self, timeout: float | None = None) -> list[Any]:
         """Waits on the host. Gives the outputs of the fence's execution, or raises its error."""
         return self._decode(await self._result(timeout))
 
-    @operation
+    @api_method
     async def wait_on_host(self, timeout: float | None = None) -> ExecutionResult:
         """As `wait`, with the result as the HAL has it."""
         return await self._result(timeout)
 
-    @operation
+    @api_method
     async def activate(self, *, after: "Fence[F] | None" = None) -> None:
         """Signals a fence from `create_fence`: now, or when and if `after` is signalled."""
         [other] = await handles_of([after]) if after else [None]
@@ -55,14 +55,14 @@ class Fence(SessionObject[F]):
             "IFence/activate", pb.ActivateFenceRequest(fence=self.handle, after=other), Empty
         )
 
-    @operation
+    @api_method
     async def fail(self, reason: str = "no reason given") -> None:
         """Fails a fence from `create_fence`, and with it all that waits for it."""
         await self._session.call(
             "IFence/activate", pb.ActivateFenceRequest(fence=self.handle, failure=reason), Empty
         )
 
-    @operation
+    @api_method
     async def get_execution_info(self) -> ExecutionInfo:
         [handle] = await handles_of([self])
         request = callback_pb2.GetExecutionInfoRequest(callback=handle)

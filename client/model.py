@@ -11,7 +11,7 @@ from nnhal.client._encoding.requests import EncodedRequest, PoolTracker, encode_
 from nnhal.client._encoding.tensors import arrays_of, parse_outputs, to_array
 from nnhal.client._runtime.base import Coro
 from nnhal.client._runtime.deadlines import deadline_in, deadline_in_ns, time_left
-from nnhal.client._runtime.flavours import F, Resource, operation
+from nnhal.client._runtime.flavours import F, Resource, api_method
 from nnhal.client._session.connection import Connection
 from nnhal.client._session.model_handle import ModelHandle
 from nnhal.client._session.objects import Handle
@@ -66,7 +66,7 @@ class PreparedModel(Resource[F]):
             raise invalid("the model was not prepared with preprocess=")
         return self._frame_mapper(frame)
 
-    @operation
+    @api_method
     def run(
         self,
         /,
@@ -89,7 +89,7 @@ class PreparedModel(Resource[F]):
             )
         return self._run(encoded, deadline, outputs)
 
-    @operation
+    @api_method
     def submit(
         self,
         /,
@@ -107,7 +107,7 @@ class PreparedModel(Resource[F]):
         encoded = encoder.encode_whole(encoder.arrange(inputs, named), outputs, config)
         return self._submit(encoded, deadline, wait_for, outputs)
 
-    @operation
+    @api_method
     async def burst(self, *, stateful: bool = False, measure_timing: bool = False) -> Burst[F]:
         """Opens the fast path. With `stateful`, the model's state carries from each execution to the next."""
         return await self._burst(stateful=stateful, measure_timing=measure_timing)._open()
@@ -128,11 +128,11 @@ class PreparedModel(Resource[F]):
             self._runtime, read_ahead, return_errors=return_errors, on_close=burst._dispatcher.close
         )
 
-    @operation
+    @api_method
     async def release(self) -> None:
         await self._close()
 
-    @operation
+    @api_method
     def execute_synchronously(
         self,
         request: Request,
@@ -145,13 +145,13 @@ class PreparedModel(Resource[F]):
         )
         return self._execute_request(encode_request(request, config), deadline_in_ns(deadline_ns))
 
-    @operation
+    @api_method
     def execute_synchronously_with_config(
         self, request: Request, config: ExecutionConfig, deadline_ns: int = -1
     ) -> Coro[ExecutionResult]:
         return self._execute_request(encode_request(request, config), deadline_in_ns(deadline_ns))
 
-    @operation
+    @api_method
     def execute_fenced(
         self,
         request: Request,
@@ -166,7 +166,7 @@ class PreparedModel(Resource[F]):
         )
         return self._execute_fenced(encode_request(request, config), wait_for, deadline_ns, duration_ns)
 
-    @operation
+    @api_method
     def execute_fenced_with_config(
         self,
         request: Request,
@@ -177,11 +177,11 @@ class PreparedModel(Resource[F]):
     ) -> Coro[Fence[F]]:
         return self._execute_fenced(encode_request(request, config), wait_for, deadline_ns, duration_ns)
 
-    @operation
+    @api_method
     async def configure_execution_burst(self) -> Burst[F]:
         return await self._burst(stateful=False, measure_timing=False)._open()
 
-    @operation
+    @api_method
     def create_reusable_execution(
         self, request: Request, config: ExecutionConfig | None = None
     ) -> Coro[Execution[F]]:

@@ -2,7 +2,7 @@
 
 from nnhal.client._burst.call import BurstCall
 from nnhal.client._runtime.base import Coro, Runtime
-from nnhal.client._runtime.flavours import F, Flavoured, operation
+from nnhal.client._runtime.flavours import F, Flavoured, api_method
 from nnhal.hal.tensor import Array
 
 
@@ -16,7 +16,7 @@ class Pending(BurstCall, Flavoured[F]):
     def _runtime(self) -> Runtime:  # type: ignore[override]
         return self._carrier.runtime
 
-    @operation
+    @api_method
     def result(self) -> Coro[list[Array]]:
         """Waits for the outputs, until the execution's deadline at most."""
         return self._result()

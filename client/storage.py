@@ -10,7 +10,7 @@ from google.protobuf.empty_pb2 import Empty
 
 from nnhal.client._encoding.tensors import as_array, checked_array, is_raw, raw_bytes, to_array
 from nnhal.client._runtime.base import Coro
-from nnhal.client._runtime.flavours import F, operation
+from nnhal.client._runtime.flavours import F, api_method
 from nnhal.client._session.connection import Connection
 from nnhal.client._session.objects import SessionObject
 from nnhal.client._session.session import Session
@@ -42,23 +42,23 @@ class Buffer(SessionObject[F]):
         _ = self.handle  # raises if the buffer is gone, since its token may by now be another's
         return self._token
 
-    @operation
+    @api_method
     def write(self, array: npt.ArrayLike) -> Coro[None]:
         checked = checked_array(array, self.info, "the buffer")
         return self._copy_from(Memory(data=raw_bytes(checked)), checked.shape)
 
-    @operation
+    @api_method
     async def read(self) -> Array:
         reply = await self._session.call(
             "IBuffer/copyTo", buffer_pb2.CopyToRequest(buffer=self.handle), buffer_pb2.CopyToReply
         )
         return to_array(reply.data, self.info.dtype, reply.dimensions)
 
-    @operation
+    @api_method
     def copy_from(self, src: Memory, dimensions: Sequence[int] = ()) -> Coro[None]:
         return self._copy_from(src, dimensions)
 
-    @operation
+    @api_method
     async def copy_to(self, dst: Memory) -> bytes:
         """Returns the contents, unless `dst` is server memory. Of any other `dst` only the size is read."""
         target = dst if dst.handle else Memory(size=dst.size or memoryview(dst.data).nbytes)
@@ -93,7 +93,7 @@ class ServerMemory(SessionObject[F]):
         """For the pools of a Model or a Request."""
         return Memory(handle=self.handle)
 
-    @operation
+    @api_method
     def write(self, data: Bytes | npt.ArrayLike, offset: int = 0) -> Coro[None]:
         """Writes at an offset in bytes. Memory that was uploaded from an array takes bytes, or more of that
         array: its dtype, and its shape, some of its rows or a flat run of its elements.
@@ -104,7 +104,7 @@ class ServerMemory(SessionObject[F]):
         self._check_range(offset, len(contents))
         return self._write(copy_in_chunks(contents), offset)
 
-    @operation
+    @api_method
     async def read(self, offset: int = 0, length: int | None = None) -> bytes:
         end, step = self.size if length is None else offset + length, self._largest_chunk()
         self._check_range(offset, end - offset)

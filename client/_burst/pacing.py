@@ -16,20 +16,20 @@ class Pacer:
 
     def __init__(self, timeout: float, most: int, network_seconds: Callable[[], float]) -> None:
         self.limit = 1
-        self.timing = False  # whether a call is being timed
+        self.probing = False  # whether a call is being timed
         self._timeout = timeout
         self._most = most
         self._network_seconds = network_seconds
         self._quickest = math.inf
 
-    def time(self, call: BurstCall, in_flight: int) -> None:
+    def probe(self, call: BurstCall, in_flight: int) -> None:
         """Times the call that has just filled the window, and so has the longest wait ahead of it."""
-        self.timing, started = True, time.monotonic()
+        self.probing, started = True, time.monotonic()
 
         def answered(call: BurstCall) -> None:
             if not isinstance(call.outcome, HalError):
                 self.observe(in_flight, time.monotonic() - started)
-            self.timing = False
+            self.probing = False
 
         call.when_done(answered)
 

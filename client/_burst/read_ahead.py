@@ -151,8 +151,8 @@ class ReadAhead:
                 call = BurstCall(self._dispatcher, EncodedRequest(b""))
                 call.settle(error.copy())
             self._bytes_taken += call.nbytes
-            if pacer and not pacer.timing and len(calls) + 1 >= pacer.limit:
-                pacer.time(call, 1 + sum(not each._outcomes for each in calls.copy()))
+            if pacer and not pacer.probing and len(calls) + 1 >= pacer.limit:
+                pacer.probe(call, 1 + sum(not each._outcomes for each in calls.copy()))
             calls.append(call)
             if len(calls) == 1:
                 self._arrival.set()

@@ -55,7 +55,7 @@ class BurstStream:
         self._opening = pb.BurstFrame(burst=handle).SerializeToString()
         self._ids = itertools.count(1)
         self._last_frame_at = 0.0
-        # Each of these has a single writer.
+        # The sender writes one and the receiver the other, so they need no lock.
         self._bytes_sent = self._bytes_answered = 0
 
     async def run(self) -> None:
@@ -105,6 +105,7 @@ class BurstStream:
         return None
 
     def _time_to_gather(self) -> float:
+        """How long to wait for more calls to share the next frame."""
         unanswered = len(self.sent)
         if (
             unanswered < _QUEUE_CALLS

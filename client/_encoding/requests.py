@@ -12,7 +12,7 @@ from nnhal.protos.v1.prepared_model_pb2 import ExecuteWithConfigRequest
 
 
 class EncodedRequest(NamedTuple):
-    """Fields of an execution's message. Every such message numbers them alike."""
+    """The serialized fields of an execution, which every message that carries one numbers alike."""
 
     fields: bytes
     shapes: bytes | None = None  # the `input_shapes` field of the short form; None for a whole Request

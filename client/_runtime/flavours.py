@@ -73,7 +73,7 @@ class Awaited(Coroutine[Any, Any, T]):
         return self._resource.__aexit__(*failure)  # type: ignore[no-any-return]
 
 
-class operation(Generic[P, T]):
+class api_method(Generic[P, T]):
     """A public method, which blocks or is awaited as its object's flavour says."""
 
     def __init__(self, method: Callable[Concatenate[Any, P], Coro[T]]) -> None:

@@ -30,7 +30,7 @@ class Promise(Generic[T]):
 
     @property
     def outcome(self) -> T | HalError:
-        """Once it is done."""
+        """The value or the error, once it is done."""
         return self._outcomes[0]
 
     def settle(self, outcome: T | HalError) -> None:

@@ -22,8 +22,10 @@ _MOST_ATTEMPTS = 8
 
 
 class RetryPolicy:
-    """Follows one call that may be repeated. It gets one more try for a lost connection, since it may be what
-    brought the server down, and several if it was dropped or never ran.
+    """Decides whether one call is sent again.
+
+    After a lost connection it is sent once more only, since it may be what brought the server down. A call
+    that was dropped, or that never ran, gets several tries.
     """
 
     _attempts = 0

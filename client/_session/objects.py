@@ -8,7 +8,7 @@ from typing import TypeVar
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
-from nnhal.client._runtime.flavours import F, Resource, operation
+from nnhal.client._runtime.flavours import F, Resource, api_method
 from nnhal.client._session.session import Session
 from nnhal.hal import HalError
 from nnhal.hal.errors import invalid
@@ -53,7 +53,7 @@ class SessionObject(Resource[F]):
             raise self._session.loss_of(type(self).__name__)
         return self._handle.name
 
-    @operation
+    @api_method
     async def release(self) -> None:
         await self._close()
 

@@ -46,7 +46,7 @@ class Submission:
 
 
 class Session:
-    """Once retired, by a loss or at the server's wish, a session takes no new work and closes when idle."""
+    """A session is retired when it is lost or the server asks. It then closes as soon as it is idle."""
 
     def __init__(self, runtime: Runtime, endpoint: Endpoint) -> None:
         self.runtime = runtime

@@ -8,7 +8,7 @@ from typing import Any
 
 from nnhal.client._runtime.errors import unavailable
 from nnhal.client._runtime.promise import AutoResetEvent
-from nnhal.client.load.senders import Call, Sender, ServerTimes, incomplete
+from nnhal.client.load.senders import PendingRequest, Sender, ServerTimes, incomplete
 from nnhal.hal import ErrorStatus, HalError, Priority, TensorInfo
 from nnhal.hal.errors import concerning
 from nnhal.hal.tensor import Array, dtype_named
@@ -48,8 +48,8 @@ class KServeSender(Sender):
             request.raw_input_contents.append(array.tobytes())
         return request.SerializeToString()
 
-    def send(self, sample: Any, timeout: float | None) -> Call:
-        call = Call()
+    def send(self, sample: Any, timeout: float | None) -> PendingRequest:
+        call = PendingRequest()
         self._runtime.spawn(call.follow(self._infer(sample, timeout)))
         return call
 
@@ -89,18 +89,18 @@ class KServeStreamSender(KServeSender):
         await super().open()
         self._ids = map(str, itertools.count(1))
         self._unsent: collections.deque[tuple[bytes, str, float | None]] = collections.deque()
-        self._unanswered: dict[str, Call] = {}
+        self._unanswered: dict[str, PendingRequest] = {}
         self._wakeup: AutoResetEvent | None = None  # while a stream is open
         self._sequence = await self._sequence_terms()
 
     def encode(self, arrays: Sequence[Array]) -> bytes:
         return self._sequence + super().encode(arrays)
 
-    def send(self, sample: Any, timeout: float | None) -> Call:
+    def send(self, sample: Any, timeout: float | None) -> PendingRequest:
         if self._wakeup is None:
             self._wakeup = AutoResetEvent(self._runtime)
             self._runtime.spawn(self._run())
-        call = self._unanswered[tag := next(self._ids)] = Call()
+        call = self._unanswered[tag := next(self._ids)] = PendingRequest()
         self._unsent.append((sample, tag, timeout))
         self._wakeup.set()
         return call

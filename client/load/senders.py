@@ -22,7 +22,7 @@ from nnhal.protos.v1.request_pb2 import ExecutionResult
 _MEASURE_TIMING = ExecuteRequest(measure_timing=True).SerializeToString()
 
 
-class Call(Promise[Any]):
+class PendingRequest(Promise[Any]):
     """An execution outside a burst, with as much of `Pending` as the generator reads."""
 
     timing = Timing()
@@ -64,7 +64,7 @@ class Sender:
         """A sample in the form that `send` takes, made once."""
         return arrays
 
-    def send(self, sample: Any, timeout: float | None) -> Call | Pending[Asyncio]:
+    def send(self, sample: Any, timeout: float | None) -> PendingRequest | Pending[Asyncio]:
         raise NotImplementedError
 
     async def server_times(self) -> ServerTimes | None:
@@ -105,12 +105,12 @@ class SingleSender(_NativeSender):
         captured = self._model._encoder.encode(arrays, {})
         return captured._replace(fields=_MEASURE_TIMING + captured.fields)
 
-    def send(self, sample: Any, timeout: float | None) -> Call:
-        call = Call()
+    def send(self, sample: Any, timeout: float | None) -> PendingRequest:
+        call = PendingRequest()
         self._runtime.spawn(call.follow(self._execute(call, sample, deadline_in(timeout))))
         return call
 
-    async def _execute(self, call: Call, sample: Any, deadline: float) -> None:
+    async def _execute(self, call: PendingRequest, sample: Any, deadline: float) -> None:
         first = await self._model._handle.current(deadline)
         try:
             reply = await self._model._execute("IPreparedModel/executeSynchronously", sample, deadline)
