@@ -35,7 +35,7 @@ class Draw(random.Random):
         return self.pick(self.randint(1, most), 1, 1, 1, 2, 17, 33)
 
     def shape(self, rank=None, highest=4):
-        rank = rank or self.pick(self.randint(1, 4), 1, highest, self.randint(1, highest))
+        rank = rank or self.pick(self.randint(1, 4), 1, min(highest, 6), self.randint(1, highest))
         shape = [self.extent() for _ in range(rank)]
         while np.prod(shape) > 2000:
             shape[self.randrange(rank)] = self.randint(1, 2)
