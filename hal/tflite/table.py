@@ -1,7 +1,8 @@
 """Which HAL operation each LiteRT operator is. The importer reads it one way and the engine the other.
 
 A pairing holds only where both sides mean the same and LiteRT is within the HAL's tolerance, so whatever
-the importer turns into a HAL operation, the engine turns back into the very same operator.
+the importer turns into a HAL operation, the engine turns back into the very same operator, except where
+its recipes avoid a fault in that operator's kernel.
 """
 
 from collections.abc import Callable, Sequence
