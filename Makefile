@@ -74,8 +74,8 @@ BASE ?= localhost/nnhal-base
 fuzz: $(READY)  ## Send a server 20,000 mutated models, requests and EV commands
 	$(BIN)/pytest -q -m slow tests/server/test_mutated_input.py
 
-soak: $(READY)  ## Run a million executions, and kill 100 servers while they write their cache
-	$(BIN)/pytest -qs -m slow tests/server/test_soak.py tests/server/test_dead_clients.py tests/server/test_neighbourliness.py tests/server/device/test_disk_cache.py
+soak: $(READY)  ## Run a million executions, kill engines at random, and kill 100 servers while they write their cache
+	$(BIN)/pytest -qs -m slow tests/server/test_soak.py tests/server/test_chaos.py tests/server/test_dead_clients.py tests/server/test_neighbourliness.py tests/server/device/test_disk_cache.py
 
 replicas: $(READY)  ## Restart and kill replicas behind HAProxy, under load
 	$(BIN)/pytest -qs -m slow tests/deploy/test_replicas.py

@@ -27,7 +27,7 @@ MOST_BYTES = 2**30
 def kernel(name, inputs, **attributes):
     """One operator as a server's plan runs it, the allocation of its result included."""
     model, arrays = single_op_model(name, inputs, requested_run_target="EV74", **attributes)
-    instance = compile_model(model, CompileOptions()).instantiate(1, lambda nbytes: None)
+    instance = compile_model(model, CompileOptions()).instantiate()
     return lambda: instance(arrays, Run())[0]
 
 

@@ -36,7 +36,7 @@ def microseconds(*contestants: Callable[[], object]) -> list[float]:
 
 def row(data: bytes) -> list[str]:
     program = compile_model(import_tflite(data), CompileOptions())
-    instance, run = program.instantiate(1, lambda nbytes: None), Run()
+    instance, run = program.instantiate(), Run()
     run.state = []  # as in a stateful burst, since LiteRT keeps its state too
     inputs = random_inputs(program.inputs, np.random.default_rng(0))
     litert = Interpreter(model_content=data, num_threads=1)

@@ -56,7 +56,7 @@ def _turn(function: Callable[[], object]) -> float:
 def measure(name: str, n: int) -> Timing:
     model, inputs = workload(name, n)
     programs = [compile_model(model, CompileOptions(tuned=tuned)) for tuned in (True, False)]
-    ours = [functools.partial(each.instantiate(1, lambda nbytes: None), inputs, Run()) for each in programs]
+    ours = [functools.partial(each.instantiate(), inputs, Run()) for each in programs]
     graph = resolve(model)
     other = peer(graph.nodes[0], dict(zip(graph.inputs, inputs, strict=True)))
     return Timing(programs[0].partitions[0].engine, other.library, *race([*ours, other.run]))

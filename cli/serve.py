@@ -7,8 +7,8 @@ from typing import Any
 import click
 import platformdirs
 
+from nnhal.server.process.supervisor import StartError, Supervisor
 from nnhal.server.settings import Settings, SettingsError, flag
-from nnhal.server.supervisor import StartError, Supervisor
 
 _DEFAULTS = {"cache_dir": platformdirs.user_cache_dir("nnhal")}
 

@@ -9,8 +9,8 @@ from nnhal.hal.ops import all_operators
 from nnhal.hal.ops.control import IF, WHILE
 from nnhal.hal.ops.definition import Operator
 from nnhal.hal.ops.signature import Signature
+from nnhal.server.kernels.compiler.engines import ENGINE_OF_EXTENSION, EngineName
 from nnhal.server.kernels.litert.coverage import CONDITIONS, LOWERED
-from nnhal.server.kernels.placement import ENGINE_OF_EXTENSION, LITERT, NUMPY, PLAN
 
 _INTRODUCTION = f"""\
 # Operators
@@ -69,11 +69,11 @@ A prepared model's `partitions` say where each of its operations went.
 
 def _engines(operator: Operator) -> str:
     if operator in (IF, WHILE):
-        return PLAN
+        return EngineName.PLAN
     tuned = ENGINE_OF_EXTENSION.get(operator.extension)
     if operator.extension is None:
-        tuned = LITERT if operator.name in LOWERED else None
-    return ", ".join(filter(None, [tuned, NUMPY if operator.function else None]))
+        tuned = EngineName.LITERT if operator.name in LOWERED else None
+    return ", ".join(filter(None, [tuned, EngineName.NUMPY if operator.function else None]))
 
 
 def _limits(operator: Operator) -> str:

@@ -31,7 +31,7 @@ class Settings:
     cache_dir: str = _setting("", "Where models are kept by cache token. Empty keeps them in memory only.")
     model: tuple[str, ...] = _setting((), "NAME=PATH of a model that clients may open by name. Repeatable.")
     models_dir: str = _setting("", "A folder of models, each served under its file's or subfolder's name.")
-    threads: int = _setting(0, "Threads that run models. 0 follows CPU affinity and the cgroup quota.")
+    threads: int = _setting(0, "Cores that run models. 0 follows CPU affinity and the cgroup quota.")
     poll_us: int = _setting(
         600, "Microseconds to stay awake after a reply, while requests follow that closely."
     )
@@ -48,7 +48,7 @@ class Settings:
     log_format: str = _setting("text", "One record a line, either way.", choices=("text", "json"))
 
     memory_mb: int = _setting(0, "Memory for models, tensors and queued work. 0 is 70% of what there is.")
-    caller_memory_mb: int = _setting(0, "One caller's share of that. 0 is all of it.")
+    caller_memory_mb: int = _setting(0, "One caller's share of that. 0 is 3/4, or all without tokens.")
     memory_cache_mb: int = _setting(1024, "Memory for models that nobody holds.")
     disk_cache_mb: int = _setting(10_240, "Size of the cache directory.")
     max_message_mb: int = _limit(256, "Largest gRPC message. It is lowered to 1/32 of the machine's memory.")
@@ -71,7 +71,7 @@ class Settings:
     drain_delay: float = _setting(0.0, "Seconds between failing readiness on SIGTERM and starting to drain.")
     drain_timeout: float = _setting(20.0, "Seconds that work in flight gets to finish on SIGTERM.")
     stuck_timeout: float = _limit(30.0, "Seconds of silence after which the serving process is replaced.")
-    execution_timeout: float = _limit(600.0, "Seconds after which one execution counts as a stuck process.")
+    execution_timeout: float = _limit(600.0, "Seconds that one execution may run.")
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

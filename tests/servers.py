@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from nnhal.server.tokens import new_token
+
 NNHAL = str(Path(sys.executable).parent / "nnhal")
 
 
@@ -36,9 +38,21 @@ class Served:
 
     @property
     def processes(self):
-        """The supervisor, the serving process, then any helpers."""
+        """The supervisor, the front, the fork server, then loaders and workers."""
         supervisor = psutil.Process(self.process.pid)
         return [supervisor, *supervisor.children(recursive=True)]
+
+    @property
+    def engines(self):
+        return [process for process in self.processes[3:] if is_running(process)]
+
+    def resident_bytes(self):
+        """Pages that its processes share count once."""
+        total = 0
+        for process in self.processes:
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss
+        return total
 
     def stop(self, how=signal.SIGTERM):
         family = self.processes if self.process.poll() is None else []
@@ -59,6 +73,13 @@ class Served:
     def __exit__(self, *failure):
         if self.process.returncode is None:
             self.stop(signal.SIGKILL)
+
+
+def admit(path, *names):
+    """Writes a tokens file, and gives each name's token."""
+    tokens, lines = zip(*map(new_token, names), strict=True)
+    path.write_text("".join(lines))
+    return dict(zip(names, tokens, strict=True))
 
 
 def is_running(process):

@@ -14,11 +14,14 @@ from tests.data import ROOT
 
 PACKAGES = ["cli", "client", "hal", "protos", "server"]
 ENGINES = ["ai_edge_litert.interpreter", "onnxruntime", "numba"]
+IN_ENGINES = [*ENGINES, "nnhal.server.kernels.compiler", "nnhal.server.engine.loader"]
 FORBIDDEN = {
     "hal": ["grpc", "nnhal.client", "nnhal.server", "nnhal.cli", *ENGINES],
     "client": ["nnhal.server", "nnhal.cli", *ENGINES],
     "server": ["nnhal.client", "nnhal.cli"],
-    "server/device": ["grpc", "google.protobuf", "nnhal.protos", "nnhal.server.rpc"],
+    "server/device": ["grpc", "google.protobuf", "nnhal.protos", "nnhal.server.rpc", *IN_ENGINES],
+    "server/rpc": IN_ENGINES,
+    "server/engine": ["grpc", "nnhal.server.rpc", "nnhal.server.device"],
     "server/kernels": ["grpc", "nnhal.server.rpc", "nnhal.server.device"],
 }
 

@@ -16,7 +16,7 @@ class ChildServer:
 
     def __init__(self, settings: Mapping[str, object]) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "nnhal.server.embedded"],
+            [sys.executable, "-P", "-m", "nnhal.server.process.embedded"],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -1,6 +1,6 @@
 """The EV tensor ABI and the CVU stage: descriptors, layouts and payloads. The kernels are the server's."""
 
-from nnhal.hal.ev.abi import (
+from nnhal.hal.ev.descriptors import (
     EvAxis,
     EvCommand,
     EvDenseFormat,

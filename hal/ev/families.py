@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.ev.abi import EvOpType, EvRunTarget
+from nnhal.hal.ev.descriptors import EvOpType, EvRunTarget
 from nnhal.hal.ev.payload import CvuGraphFamily as Kind
 from nnhal.hal.ev.payload import CvuSemanticKind as Semantic
 from nnhal.hal.ev.payload import CvuStagePayload

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from nnhal.hal.errors import concerning, invalid, require
-from nnhal.hal.ev.abi import EvTensorDesc, label_axes
+from nnhal.hal.ev.descriptors import EvTensorDesc, label_axes
 from nnhal.hal.ev.families import FAMILIES
 from nnhal.hal.ev.image import image_size
 from nnhal.hal.ev.payload import CvuStagePayload

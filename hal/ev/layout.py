@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nnhal.hal.errors import require
-from nnhal.hal.ev.abi import (
+from nnhal.hal.ev.descriptors import (
     MAX_RANK,
     EvAxis,
     EvDType,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from nnhal.hal.ev.abi import EvTensorDesc
+from nnhal.hal.ev.descriptors import EvTensorDesc
 
 
 class CvuGraphFamily(IntEnum):

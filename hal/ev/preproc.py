@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnhal.hal.errors import concerning, invalid, require
-from nnhal.hal.ev.abi import (
+from nnhal.hal.ev.descriptors import (
     EvAxis,
     EvDType,
     EvLayoutKind,

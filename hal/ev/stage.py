@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnhal.hal.errors import invalid, require
-from nnhal.hal.ev.abi import EvDType, EvLayoutKind, EvTensorDesc, EvTiledFlags, tensor_is_contiguous
+from nnhal.hal.ev.descriptors import EvDType, EvLayoutKind, EvTensorDesc, EvTiledFlags, tensor_is_contiguous
 from nnhal.hal.ev.families import (
     Family,
     Resolution,

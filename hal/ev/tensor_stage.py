@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nnhal.hal.errors import concerning, invalid, require
-from nnhal.hal.ev.abi import (
+from nnhal.hal.ev.descriptors import (
     MAX_TENSORS,
     EvCommand,
     EvLayoutKind,

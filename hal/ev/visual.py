@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from nnhal.hal.errors import concerning, require
-from nnhal.hal.ev.abi import EvTensorDesc
+from nnhal.hal.ev.descriptors import EvTensorDesc
 from nnhal.hal.ev.families import Family
 from nnhal.hal.ev.layout import Layout, checked
 from nnhal.hal.ev.payload import CvuStagePayload

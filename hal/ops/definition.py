@@ -62,11 +62,6 @@ class Operator:
     # Whether equal inputs give equal outputs, so that constants may be folded.
     pure: bool = True
 
-    def __reduce__(self) -> tuple[Callable[[str], Operator], tuple[str]]:
-        from nnhal.hal.ops import find_operator
-
-        return find_operator, (self.name,)
-
     def encode_payload(self, payload: Any) -> bytes:
         return serde.to_bytes(payload)
 

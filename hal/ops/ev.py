@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from nnhal.hal.errors import require
-from nnhal.hal.ev.abi import EvOpType
+from nnhal.hal.ev.descriptors import EvOpType
 from nnhal.hal.ev.families import FAMILIES, RunTargetOptions, family_of_op, identify, resolve_run_target
 from nnhal.hal.ev.payload import CvuGraphFamily, CvuStagePayload
 from nnhal.hal.ev.preproc import PreprocStage

@@ -69,6 +69,14 @@ def tensor_fields(number: int, arrays: Iterable[Array]) -> list[Any]:
     return pieces
 
 
+def bytes_fields(number: int, items: Iterable[bytes]) -> list[bytes]:
+    """Pieces for `bytes.join` that add items to a repeated bytes field."""
+    pieces: list[bytes] = []
+    for item in items:
+        pieces += field_header(number, len(item)), item
+    return pieces
+
+
 def _varint(number: int) -> bytes:
     encoded = bytearray()
     while number > 0x7F:

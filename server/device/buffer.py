@@ -1,23 +1,35 @@
 """IBuffer: a tensor that stays on the device between executions."""
 
 import math
+import secrets
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nnhal.hal import BufferDesc, BufferRole, ErrorStatus, HalError, TensorInfo
 from nnhal.hal.errors import concerning, invalid, require
 from nnhal.hal.model import Bytes
-from nnhal.hal.tensor import Array, Shape, format_shape, known, merge
-from nnhal.server.device.caller import Caller
-from nnhal.server.device.form import as_arrays
+from nnhal.hal.tensor import Shape, format_shape, known, merge
+from nnhal.server.device.ledger import Account
 from nnhal.server.device.registry import HalObject
 
-if TYPE_CHECKING:
-    from nnhal.server.device.prepared_model import PreparedModel
+_MOST_TOKENS = 2**31 - 1
+
+
+class Ports(NamedTuple):
+    """What a request or a buffer needs to know of a prepared model."""
+
+    serial: int
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+
+
+class Contents(NamedTuple):
+    shape: tuple[int, ...]
+    data: Bytes
 
 
 class Role(NamedTuple):
-    model: int  # PreparedModel.serial, so that a buffer keeps no model alive
+    model: int  # Ports.serial, so that a buffer keeps no model alive
     direction: str
     position: int
 
@@ -27,9 +39,9 @@ class Buffer(HalObject):
 
     def __init__(
         self,
-        caller: Caller,
+        account: Account,
         desc: BufferDesc,
-        models: Sequence["PreparedModel"],
+        models: Sequence[Ports],
         input_roles: Sequence[BufferRole],
         output_roles: Sequence[BufferRole],
     ) -> None:
@@ -47,30 +59,29 @@ class Buffer(HalObject):
                 require(same, f"its type or quantization differs from that of {first.name!r}")
                 shape = merge(shape, info.shape)
         self.info = TensorInfo(shape=shape, dtype=first.dtype, quantization=first.quantization)
-        self.contents: Array | None = None
+        self.contents: Contents | None = None
         self.token = 0
-        self._caller = caller
-        self._lease = caller.account.reserve(self.info.nbytes or 0, "the buffer")
+        self._table: dict[int, Buffer] = {}
+        self._lease = account.reserve(self.info.nbytes or 0, "the buffer").release_with(self)
 
-    def issue_token(self) -> None:
-        caller = self._caller
-        while not self.token or self.token in caller.buffers:
-            self.token = caller.last_buffer_token = caller.last_buffer_token % (2**31 - 1) + 1
-        caller.buffers[self.token] = self
+    def enter(self, table: dict[int, "Buffer"]) -> None:
+        """Its token is random, so that one of another server or of a released buffer hardly names it."""
+        while not self.token or self.token in table:
+            self.token = 1 + secrets.randbelow(_MOST_TOKENS)
+        table[self.token], self._table = self, table
 
     def released(self) -> None:
-        del self._caller.buffers[self.token]
+        del self._table[self.token]
 
-    def read(self) -> Array:
+    def read(self) -> Contents:
         if self.contents is None:
             raise HalError(ErrorStatus.GENERAL_FAILURE, f"buffer {self.token} is not initialised")
         return self.contents
 
-    def write(self, array: Array) -> None:
+    def write(self, contents: Contents) -> None:
         self.contents = None
-        if array.nbytes != self._lease.nbytes:
-            self._lease = self._caller.account.reserve(array.nbytes, "the buffer")
-        self.contents = array
+        self._lease.resize(len(contents.data), "the buffer")
+        self.contents = contents
 
     def copy_from(self, data: Bytes, dimensions: Sequence[int]) -> None:
         self.contents = None
@@ -80,15 +91,14 @@ class Buffer(HalObject):
             raise invalid(f"the buffer's shape is {format_shape(self.info.shape)}, so dimensions are needed")
         nbytes = math.prod(shape) * self.info.dtype.itemsize
         require(len(data) == nbytes, f"expected {nbytes} bytes for shape {list(shape)}, got {len(data)}")
-        self.write(as_arrays([data], self.info.dtype, shape)[0])
+        self.write(Contents(shape, data))
 
-    def _add_role(self, direction: str, role: BufferRole, models: Sequence["PreparedModel"]) -> None:
+    def _add_role(self, direction: str, role: BufferRole, models: Sequence[Ports]) -> None:
         require(
             0 <= role.model_index < len(models), f"there is no model {role.model_index} among {len(models)}"
         )
         model = models[role.model_index]
-        program = model.loaded.program
-        infos = program.inputs if direction == "input" else program.declared_outputs
+        infos = model.inputs if direction == "input" else model.outputs
         require(0 <= role.io_index < len(infos), f"the model has no {direction} {role.io_index}")
         require(0 < role.probability <= 1, f"the probability must be in (0, 1], got {role.probability:g}")
         key = Role(model.serial, direction, role.io_index)

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from nnhal.hal import ErrorStatus, HalError, Request
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.model import Bytes
-from nnhal.server.device.ledger import Lease
 from nnhal.server.device.prepared_model import PreparedModel
 from nnhal.server.device.registry import HalObject
-from nnhal.server.device.series import StatefulSeries
+from nnhal.server.device.scheduling.serial_queue import StatefulQueue
 
 _MOST_IDENTIFIERS = 4096
 
@@ -17,9 +16,10 @@ _MOST_IDENTIFIERS = 4096
 class Burst(HalObject):
     def __init__(self, model: PreparedModel, *, stateful: bool) -> None:
         self.model = model
-        self._series = StatefulSeries(model.scheduler) if stateful else None
-        self.lane = self._series or model.lane
-        self._memories: dict[int, tuple[Bytes, Lease]] = {}
+        self._stateful = StatefulQueue(model.scheduler, model.caller.account) if stateful else None
+        self.queue = self._stateful or model.queue
+        self._memories: dict[int, Bytes] = {}
+        self._lease = model.caller.account.charge(0).release_with(self)
 
     def recall_pools(self, request: Request, identifiers: Sequence[int]) -> None:
         """Stores the identified pools that came with data, and fills in those that came empty."""
@@ -38,11 +38,11 @@ class Burst(HalObject):
                 require(
                     identifier in self._memories, f"nothing is stored under memory identifier {identifier}"
                 )
-                memory.data = self._memories[identifier][0]
+                memory.data = self._memories[identifier]
 
     def release_memory(self, identifier: int) -> None:
         _check_identifier(identifier)
-        self._memories.pop(identifier, None)
+        self._lease.add(-len(self._memories.pop(identifier, b"")))
 
     @contextlib.contextmanager
     def taking_execution(self) -> Iterator[None]:
@@ -54,15 +54,16 @@ class Burst(HalObject):
 
     def refused(self, error: HalError) -> None:
         """Notes an execution that never became a job, which a stateful burst cannot go on without."""
-        if self._series:
-            self._series.skip(error)
+        if self._stateful:
+            self._stateful.skip(error)
 
     def _store(self, identifier: int, data: Bytes) -> None:
-        self._memories.pop(identifier, None)
+        self.release_memory(identifier)
         if len(self._memories) >= _MOST_IDENTIFIERS:
             message = f"the burst holds {_MOST_IDENTIFIERS} memory identifiers, the limit: release some"
             raise HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
-        self._memories[identifier] = data, self.model.caller.account.reserve(len(data), "the burst's memory")
+        self._lease.resize(self._lease.nbytes + len(data), "the burst's memory")
+        self._memories[identifier] = data
 
 
 def _check_identifier(identifier: int) -> None:

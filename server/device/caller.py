@@ -1,17 +1,17 @@
 """Who is asking, and by when."""
 
 import math
-import secrets
 import time
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.errors import invalid
 from nnhal.server.device.ledger import Account
 
-if TYPE_CHECKING:
-    from nnhal.server.device.buffer import Buffer
+# What one caller may hold of the ledger by default, and one client of its caller's: it leaves others room.
+LARGEST_SHARE = 0.75
 
 
 class Caller:
@@ -22,9 +22,27 @@ class Caller:
         self.account = account
         self.objects = 0
         self.executions = 0  # admitted and not yet answered
-        self.buffers: dict[int, Buffer] = {}
-        # A random start keeps the token of another server's buffer from naming one here.
-        self.last_buffer_token = secrets.randbelow(2**31 - 1)
+        self.spent = 0.0  # seconds of the device
+        self.client_clock = 0.0  # what the client served last had spent
+        self._clients: weakref.WeakValueDictionary[str, Client] = weakref.WeakValueDictionary()
+
+    def client(self, name: str) -> "Client":
+        if (client := self._clients.get(name)) is None:
+            client = self._clients[name] = Client(self)
+        return client
+
+
+class Client:
+    """One session of a caller, or one connection that has none. Each gets a fair part of its caller's."""
+
+    def __init__(self, caller: Caller) -> None:
+        self.account = Account(int(caller.account.limit * LARGEST_SHARE), caller.account)
+        self.spent = 0.0
+        self.on_leaving: dict[object, Callable[[], None]] = {}  # each cancels work that no call waits for
+
+    def leave(self) -> None:
+        while self.on_leaving:
+            self.on_leaving.popitem()[1]()
 
 
 @dataclass(slots=True)
@@ -32,6 +50,7 @@ class Origin:
     """Where one call came from."""
 
     caller: Caller
+    client: Client
     session: str = ""
     deadline: float = math.inf  # the transport's, on time.monotonic
 

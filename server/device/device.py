@@ -1,8 +1,10 @@
 """IDevice: the root of the HAL's objects. It needs a running event loop, and no socket."""
 
 import asyncio
+import collections
 import importlib.metadata
 from collections.abc import Sequence
+from pathlib import Path
 
 from nnhal.hal import (
     Capabilities,
@@ -19,25 +21,29 @@ from nnhal.hal import (
     Request,
     RequestMemoryPool,
 )
-from nnhal.hal.errors import NotFoundError, invalid, require
+from nnhal.hal.errors import NotFoundError, concerning, invalid, require
 from nnhal.hal.model import Bytes
 from nnhal.hal.wire.model_file import inline_pools
-from nnhal.server.device import host
-from nnhal.server.device.caller import Caller, Origin
+from nnhal.server.device.buffer import Buffer
+from nnhal.server.device.caller import LARGEST_SHARE, Caller, Origin
 from nnhal.server.device.config import check_prepare_config, checked_token
-from nnhal.server.device.ledger import Account, Ledger
-from nnhal.server.device.loaded_model import LoadedModel
-from nnhal.server.device.memory import ModelImage, ServerMemory
-from nnhal.server.device.model_store import ModelStore
+from nnhal.server.device.ledger import Account
+from nnhal.server.device.memory import ServerMemory
+from nnhal.server.device.model_image import ModelImage
+from nnhal.server.device.models.loaded_model import LoadedModel
+from nnhal.server.device.models.repository import read_model
+from nnhal.server.device.models.store import ModelStore
+from nnhal.server.device.pool.pool import Pool
 from nnhal.server.device.prepared_model import PreparedModel
 from nnhal.server.device.registry import Registry
-from nnhal.server.device.request import BoundRequest, Pool
-from nnhal.server.device.scheduler import Scheduler
+from nnhal.server.device.request import BoundRequest, RequestPool
+from nnhal.server.device.scheduling.scheduler import Scheduler
 from nnhal.server.device.statistics import Statistics
 from nnhal.server.device.timers import within
+from nnhal.server.process import host
 from nnhal.server.settings import MB, Settings
 
-# The rest is for Python, gRPC, the runtimes and the helper process.
+# The rest is for Python, gRPC and the runtimes' code.
 _USABLE_MEMORY = 0.7
 # Less than this is hashed and copied sooner than a thread could start on it.
 _SMALL_MODEL = 256 * 1024
@@ -50,25 +56,27 @@ class Device:
         self.settings = settings
         self.statistics = Statistics()
         self.registry = Registry(settings)
-        self.scheduler = Scheduler(settings.threads or host.cpu_count(), settings.max_queued)
-        self.store = ModelStore(settings, self.statistics)
-        self.ledger = Ledger(settings.memory_mb * MB or int(host.memory_bytes() * _USABLE_MEMORY))
-        self.scheduler.workers.has_company = self.store.is_compiling
-        self.ledger.evict = self.store.evict
+        cores = settings.threads or host.cpu_count()
+        self.engines = Pool(settings, cores)
+        self.scheduler = Scheduler(self.engines, cores, settings)
+        self.store = ModelStore(settings, self.engines, self.statistics)
+        self.ledger = Account(settings.memory_mb * MB or int(host.memory_bytes() * _USABLE_MEMORY))
+        self.ledger.evict = self._evict
         self.ready = False  # set once the named models are loaded
         self.named_models: dict[str, LoadedModel] = {}
-        self._operator = Caller("", Account(self.ledger, self.ledger.limit))
-        self._callers: dict[str, Caller] = {}
+        self.callers: dict[str, Caller] = {}
+        self.buffers: dict[Caller, dict[int, Buffer]] = collections.defaultdict(dict)  # by token
+        self._operator = Caller("", Account(self.ledger.limit, self.ledger))
 
     def close(self) -> None:
-        self.scheduler.workers.close()
-        self.store.close()
+        self.engines.close()
 
     def caller(self, name: str) -> Caller:
-        if name not in self._callers:
-            limit = self.settings.caller_memory_mb * MB or self.ledger.limit
-            self._callers[name] = Caller(name, Account(self.ledger, limit))
-        return self._callers[name]
+        if name not in self.callers:
+            share = LARGEST_SHARE if name else 1  # without authentication there is no other
+            limit = self.settings.caller_memory_mb * MB or int(self.ledger.limit * share)
+            self.callers[name] = Caller(name, Account(limit, self.ledger))
+        return self.callers[name]
 
     @property
     def version(self) -> str:
@@ -93,12 +101,7 @@ class Device:
         return NumberOfCacheFiles(num_model_cache=int(self.store.disk is not None), num_data_cache=0)
 
     async def extensions(self) -> list[Extension]:
-        def load() -> list[Extension]:
-            from nnhal.server.kernels.compiler import supported_extensions
-
-            return supported_extensions()
-
-        return await asyncio.to_thread(load)
+        return await self.engines.loaders.extensions()
 
     def new_image(self, caller: Caller, size: int) -> ModelImage:
         if size > (limit := self.settings.max_model_mb * MB):
@@ -136,12 +139,11 @@ class Device:
             loaded = await self.store.load_cached(origin.caller, token, tuned=not config.reference_kernels)
         return PreparedModel(loaded, origin.caller, config, self.scheduler)
 
-    async def publish(self, name: str, pieces: Sequence[Bytes]) -> None:
-        """Makes a serialized model available to every caller by name."""
-        loaded = await self.store.load_private(
-            self._operator, await self.image_of(self._operator, pieces), name
-        )
-        self.named_models[name] = loaded
+    async def publish(self, name: str, path: Path) -> None:
+        """Makes a model file available to every caller by name."""
+        with concerning(f"model {name!r}"):
+            image = await self.image_of(self._operator, await read_model(path))
+            self.named_models[name] = await self.store.load_private(self._operator, image, name)
 
     def open_model(self, caller: Caller, name: str, config: PrepareModelConfig) -> PreparedModel:
         check_prepare_config(config)
@@ -158,7 +160,7 @@ class Device:
 
     def bind(self, model: PreparedModel, request: Request) -> BoundRequest:
         return BoundRequest(
-            model, request, [self._request_pool(model.caller, pool) for pool in request.pools]
+            model.ports, request, [self._request_pool(model.caller, pool) for pool in request.pools]
         )
 
     def pool(self, caller: Caller, memory: Memory) -> Bytes | int | ServerMemory:
@@ -168,12 +170,16 @@ class Device:
             return self.registry.get(ServerMemory, memory.handle, caller)
         return memory.size or memory.data
 
-    def _request_pool(self, caller: Caller, pool: RequestMemoryPool) -> Pool:
+    def _evict(self, payer: Account) -> bool:
+        """What is cheapest to make again goes first."""
+        return self.engines.evict_worker(payer) or self.store.evict(payer) or self.engines.evict_loader(payer)
+
+    def _request_pool(self, caller: Caller, pool: RequestMemoryPool) -> RequestPool:
         if pool.pool is not None:
             return self.pool(caller, pool.pool)
-        if pool.token not in caller.buffers:
+        if pool.token not in self.buffers[caller]:
             raise invalid(f"a pool must be memory or the token of a live buffer, got the token {pool.token}")
-        return caller.buffers[pool.token]
+        return self.buffers[caller][pool.token]
 
     async def _self_contained(self, caller: Caller, image: ModelImage) -> ModelImage:
         """The model with the contents of any server memory that it names, as it can be cached."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from nnhal.hal import ErrorStatus, ExecutionConfig, ExecutionResult, HalError
 from nnhal.hal.errors import require
+from nnhal.server.device.caller import Client
 from nnhal.server.device.config import check_execution_config
 from nnhal.server.device.fence import Fence
 from nnhal.server.device.prepared_model import PreparedModel
@@ -17,20 +18,23 @@ class Execution(HalObject):
         self._model = model
         self._request = request
         self._config = config
-        self._lease = model.caller.account.reserve(request.held_bytes, "the execution")
+        model.caller.account.reserve(request.held_bytes, "the execution").release_with(self)
         self._running = False
         self._fence: Fence | None = None
 
-    async def execute(self, contents: Mapping[int, bytes], deadline: float) -> ExecutionResult:
+    async def execute(
+        self, client: Client, contents: Mapping[int, bytes], deadline: float
+    ) -> ExecutionResult:
         self._refill(contents)
         self._running = True
         try:
-            return await self._model.execute(self._request, self._config, deadline)
+            return await self._model.execute(client, self._request, self._config, deadline)
         finally:
             self._running = False
 
     def execute_fenced(
         self,
+        client: Client,
         contents: Mapping[int, bytes],
         deadline: float,
         wait_for: Sequence[Fence],
@@ -38,7 +42,9 @@ class Execution(HalObject):
         fence: Fence,
     ) -> None:
         self._refill(contents)
-        self._model.execute_fenced(self._request, self._config, deadline, wait_for, duration_ns, fence)
+        self._model.execute_fenced(
+            client, self._request, self._config, deadline, wait_for, duration_ns, fence
+        )
         self._fence = fence
 
     def _refill(self, contents: Mapping[int, bytes]) -> None:

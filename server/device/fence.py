@@ -15,7 +15,6 @@ class Fence(HalObject):
     def __init__(self) -> None:
         self.outcome: ExecutionResult | HalError | None = None
         self.info: ExecutionInfo | None = None  # of the execution that settled it
-        self.lease: object = None  # for the outputs in `outcome`
         self._callbacks: list[Callable[[Fence], None]] = []
 
     @property

@@ -16,17 +16,18 @@ from nnhal.hal import (
     Priority,
 )
 from nnhal.hal.errors import invalid
-from nnhal.hal.tensor import Array
-from nnhal.server.device.caller import Caller, seconds
+from nnhal.hal.model import Bytes
+from nnhal.server.device.buffer import Ports
+from nnhal.server.device.caller import Caller, Client, seconds
 from nnhal.server.device.config import check_execution_config
 from nnhal.server.device.fence import Fence, when_all
-from nnhal.server.device.form import Form
-from nnhal.server.device.job import Job
-from nnhal.server.device.loaded_model import LoadedModel
+from nnhal.server.device.models.loaded_model import LoadedModel
+from nnhal.server.device.models.shape_profile import ShapeProfile
 from nnhal.server.device.registry import HalObject
 from nnhal.server.device.request import BoundRequest
-from nnhal.server.device.scheduler import Scheduler, cancelled
-from nnhal.server.device.series import Series
+from nnhal.server.device.scheduling.job import Job, Terms, cancelled
+from nnhal.server.device.scheduling.scheduler import Scheduler
+from nnhal.server.device.scheduling.serial_queue import SerialQueue
 
 _serials = itertools.count()
 
@@ -36,66 +37,68 @@ class PreparedModel(HalObject):
         self, loaded: LoadedModel, caller: Caller, config: PrepareModelConfig, scheduler: Scheduler
     ) -> None:
         self.loaded = loaded
+        self.info = loaded.info
         self.caller = caller
-        self.priority = Priority(config.priority)
-        self.preference = ExecutionPreference(config.preference)
-        stacks = config.max_batch > 1 and not loaded.program.batching_obstacle
-        self.max_batch = config.max_batch if stacks else 0
-        self.serial = next(_serials)
+        preference = ExecutionPreference(config.preference)
+        max_batch = config.max_batch if config.max_batch > 1 and not self.info.batching_obstacle else 0
+        self.terms = Terms(loaded, caller, Priority(config.priority), preference, max_batch)
+        self.ports = Ports(next(_serials), self.info.inputs, self.info.declared_outputs)
         self.scheduler = scheduler
         # Where this model's jobs go.
-        self.lane = Series(scheduler) if self.preference == ExecutionPreference.LOW_POWER else scheduler
+        self.queue = SerialQueue(scheduler) if preference == ExecutionPreference.LOW_POWER else scheduler
 
     def job(
         self,
-        inputs: Sequence[Array | None],
+        client: Client,
+        profile: ShapeProfile,
+        inputs: Sequence[Bytes],
         config: ExecutionConfig,
         deadline: float,
-        on_done: Callable[[Job], None],
+        on_done: Callable[[Job], None] = lambda _: None,
     ) -> Job:
         check_execution_config(config)
-        job = Job(self, self._form_of(inputs), inputs, time.monotonic(), deadline, on_done)
+        job = Job(self.terms, client, profile, inputs, time.monotonic(), deadline, on_done)
         job.measured = config.measure_timing
         if config.loop_timeout_duration_ns != -1:
             job.loop_timeout = config.loop_timeout_duration_ns / 1e9
         return job
 
-    async def run(
-        self,
-        inputs: Sequence[Array | None],
-        config: ExecutionConfig,
-        deadline: float,
-        lane: Scheduler | Series | None = None,
-    ) -> Job:
-        """The finished job, failed or not. Cancelling the wait cancels the job."""
+    def read(self, request: BoundRequest) -> tuple[ShapeProfile, Sequence[Bytes]]:
+        shapes, inputs = request.read_inputs()
+        return self.loaded.profile(shapes), inputs
+
+    async def run(self, job: Job, queue: Scheduler | SerialQueue | None = None) -> None:
+        """Returns when the job is done, failed or not. Cancelling the wait cancels the job."""
         ended = asyncio.Event()
-        job = self.job(inputs, config, deadline, lambda _: ended.set())
-        (lane or self.lane).submit([job])
+        job.on_done = lambda _: ended.set()
+        (queue or self.queue).submit([job])
         try:
             await ended.wait()
-        except asyncio.CancelledError:
-            self.scheduler.abort(job, cancelled())
-            raise
-        return job
+        finally:
+            if not job.done:
+                self.scheduler.abort(job, cancelled())
+            job.release()
 
     async def execute(
         self,
+        client: Client,
         request: BoundRequest,
         config: ExecutionConfig,
         deadline: float,
-        lane: Scheduler | Series | None = None,
+        queue: Scheduler | SerialQueue | None = None,
     ) -> ExecutionResult:
         try:
-            outcome = request.deliver(await self.run(request.read_inputs(), config, deadline, lane))
+            await self.run(job := self.job(client, *self.read(request), config, deadline), queue)
         except asyncio.CancelledError:
             request.invalidate_outputs()
             raise
-        if isinstance(outcome, HalError):
+        if isinstance(outcome := request.deliver(job), HalError):
             raise outcome.copy()
         return outcome
 
     def execute_fenced(
         self,
+        client: Client,
         request: BoundRequest,
         config: ExecutionConfig,
         deadline: float,
@@ -122,30 +125,31 @@ class PreparedModel(HalObject):
                     raise HalError(
                         ErrorStatus.GENERAL_FAILURE, f"a fence of wait_for failed: {error.message[:1000]}"
                     )
-                job.inputs = request.read_inputs()
-                job.form = self._form_of(job.inputs)
+                job.profile, job.inputs = self.read(request)
+                job.profile.check_limits()
             except HalError as failure:
                 self.scheduler.abort(job, failure.copy())
             else:
                 self.scheduler.set_deadline(job, min(deadline, unblocked + duration))
-                self.lane.start(job)
+                self.queue.start([job])
 
         def finish(job: Job) -> None:
             outcome = request.deliver(job)
+            job.release()
+            client.on_leaving.pop(fence, None)
             if isinstance(outcome, HalError):
                 fence.info = ExecutionInfo(status=outcome.status)
+                lease.release()
             else:
                 fence.info = ExecutionInfo(
                     status=ErrorStatus.NONE, timing_launched=job.timing(), timing_fenced=job.timing(unblocked)
                 )
-            nbytes = 0 if isinstance(outcome, HalError) else sum(map(len, outcome.outputs))
-            fence.lease = self.caller.account.charge(nbytes)
+                lease.add(sum(map(len, outcome.outputs)) - lease.nbytes)
             fence.settle(outcome)
 
-        job = self.job([None] * len(self.loaded.program.inputs), config, deadline, finish)
-        fence.lease = self.caller.account.reserve(request.held_bytes, "queueing the execution")
+        unread = self.loaded.profile((None,) * len(self.info.inputs))
+        job = self.job(client, unread, (), config, deadline, finish)
+        lease = client.account.reserve(request.held_bytes, "queueing the execution").release_with(fence)
+        client.on_leaving[fence] = lambda: self.scheduler.abort(job, cancelled())
         if self.scheduler.admit([job]):
             when_all(wait_for, start)
-
-    def _form_of(self, inputs: Sequence[Array | None]) -> Form:
-        return self.loaded.form(tuple([None if array is None else array.shape for array in inputs]))

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.errors import NotFoundError, require
-from nnhal.server.device.caller import Caller, Origin
+from nnhal.server.device.caller import Caller, Client, Origin
 from nnhal.server.device.timers import call_at
 from nnhal.server.settings import Settings
 
@@ -25,8 +25,13 @@ class HalObject:
 
 
 class Session(HalObject):
+    client: Client
+
     def __init__(self) -> None:
         self.handles: set[str] = set()
+
+    def released(self) -> None:
+        self.client.leave()
 
 
 T = TypeVar("T", bound=HalObject)
@@ -70,6 +75,12 @@ class Registry:
         elif not isinstance(target, Session):
             self._expire_if_idle(handle)
         return handle
+
+    def open_session(self, origin: Origin) -> Origin:
+        """The origin of whatever is done within the new session."""
+        handle = self.add(session := Session(), Origin(origin.caller, origin.client))
+        session.client = origin.caller.client(handle)
+        return Origin(origin.caller, session.client, handle)
 
     def get(self, kind: type[T], handle: str, caller: Caller) -> T:
         entry = self._entries.get(handle)

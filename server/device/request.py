@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from nnhal.hal import (
     DataLocation,
@@ -17,17 +17,14 @@ from nnhal.hal import (
 )
 from nnhal.hal.errors import invalid
 from nnhal.hal.model import Bytes
-from nnhal.hal.tensor import Array, Shape, fits, format_shape, known, merge
-from nnhal.server.device.buffer import Buffer, Role, shape_from
-from nnhal.server.device.form import as_arrays
-from nnhal.server.device.job import Job
+from nnhal.hal.tensor import Shape, fits, format_shape, known, merge
+from nnhal.server.device.buffer import Buffer, Contents, Ports, Role, shape_from
 from nnhal.server.device.memory import ServerMemory
-
-if TYPE_CHECKING:
-    from nnhal.server.device.prepared_model import PreparedModel
+from nnhal.server.device.scheduling.job import Job
+from nnhal.server.engine.messages import Shapes
 
 # Inline contents, a bare capacity, server memory or a device buffer.
-Pool: TypeAlias = Bytes | int | ServerMemory | Buffer
+RequestPool: TypeAlias = Bytes | int | ServerMemory | Buffer
 
 _NOWHERE = DataLocation()
 _POOL_BYTES = 64  # what even an empty one takes
@@ -45,11 +42,10 @@ class _Argument:
 
 
 class BoundRequest:
-    def __init__(self, model: "PreparedModel", request: Request, pools: list[Pool]) -> None:
+    def __init__(self, model: Ports, request: Request, pools: list[RequestPool]) -> None:
         self.pools = pools
-        program = model.loaded.program
-        self._inputs = self._bind_all(model, "input", program.inputs, request.inputs)
-        self._outputs = self._bind_all(model, "output", program.declared_outputs, request.outputs)
+        self._inputs = self._bind_all(model, "input", model.inputs, request.inputs)
+        self._outputs = self._bind_all(model, "output", model.outputs, request.outputs)
         self._check_overlap()
 
     @property
@@ -68,9 +64,12 @@ class BoundRequest:
                     f"{output}: a fenced execution needs its shape, got {format_shape(output.shape)}"
                 )
 
-    def read_inputs(self) -> list[Array | None]:
-        """What the pools hold now; later writes to them do not reach the arrays."""
-        return [self._read(argument) for argument in self._inputs]
+    def read_inputs(self) -> tuple[Shapes, list[Bytes]]:
+        """What the pools hold now; later writes to them do not reach it."""
+        inputs = [self._read(argument) for argument in self._inputs]
+        return tuple([each.shape if each else None for each in inputs]), [
+            each.data if each else b"" for each in inputs
+        ]
 
     def deliver(self, job: Job) -> ExecutionResult | HalError:
         """Puts a finished job's outputs in their places. A failure uninitialises its output buffers."""
@@ -89,7 +88,7 @@ class BoundRequest:
 
     def _bind_all(
         self,
-        model: "PreparedModel",
+        model: Ports,
         direction: str,
         infos: Sequence[TensorInfo],
         given: list[RequestArgument],
@@ -142,54 +141,52 @@ class BoundRequest:
                 raise invalid(f"{argument} overlaps another argument, and one of the two is an output")
             reach[place, argument.direction] = max(end, reach.get((place, argument.direction), 0))
 
-    def _pool_of(self, argument: _Argument) -> Pool | None:
+    def _pool_of(self, argument: _Argument) -> RequestPool | None:
         return self.pools[argument.location.pool_index] if argument.location else None
 
-    def _read(self, argument: _Argument) -> Array | None:
+    def _read(self, argument: _Argument) -> Contents | None:
         pool, at = self._pool_of(argument), argument.location
         if pool is None or at is None:
             return None
         if isinstance(pool, Buffer):
-            if not fits(argument.shape, (array := pool.read()).shape):
+            if not fits(argument.shape, (contents := pool.read()).shape):
                 expected = format_shape(argument.shape)
                 raise invalid(
-                    f"{argument}: expected shape {expected}, but its buffer has {list(array.shape)}"
+                    f"{argument}: expected shape {expected}, but its buffer has {list(contents.shape)}"
                 )
-            return array
+            return contents
         assert not isinstance(pool, int)
         if isinstance(pool, ServerMemory):
             data: Bytes = pool.read(at.offset, at.length)
         else:
             data = memoryview(pool)[at.offset : at.offset + at.length]
-        return as_arrays([data], argument.info.dtype, known(argument.shape) or ())[0]
+        return Contents(known(argument.shape) or (), data)
 
     def _write_outputs(self, job: Job) -> ExecutionResult:
-        pairs = list(zip(self._outputs, job.outputs, strict=True))
+        pairs = list(zip(self._outputs, map(Contents, job.output_shapes, job.outputs), strict=True))
         shapes = []
-        for output, array in pairs:
-            if not fits(output.shape, array.shape):
-                message = f"{output} came out as {list(array.shape)}, not {format_shape(output.shape)}"
+        for output, (shape, data) in pairs:
+            if not fits(output.shape, shape):
+                message = f"{output} came out as {list(shape)}, not {format_shape(output.shape)}"
                 raise HalError(ErrorStatus.GENERAL_FAILURE, message)
             capacity = output.location and output.location.length
-            shapes.append(
-                OutputShape(dimensions=array.shape, is_sufficient=not capacity or array.nbytes <= capacity)
-            )
+            shapes.append(OutputShape(dimensions=shape, is_sufficient=not capacity or len(data) <= capacity))
         if not all(shape.is_sufficient for shape in shapes):
             return ExecutionResult(output_sufficient_size=False, output_shapes=shapes)
-        outputs = [self._write(output, array) for output, array in pairs]
+        outputs = [self._write(output, contents) for output, contents in pairs]
         return ExecutionResult(
             output_sufficient_size=True, output_shapes=shapes, timing=job.timing(), outputs=outputs
         )
 
-    def _write(self, output: _Argument, array: Array) -> Bytes:
+    def _write(self, output: _Argument, contents: Contents) -> Bytes:
         """What is left to send back."""
         pool = self._pool_of(output)
         if isinstance(pool, Buffer):
-            pool.write(array)
+            pool.write(contents)
         elif isinstance(pool, ServerMemory) and output.location:
-            pool.write(output.location.offset, array.tobytes())
+            pool.write(output.location.offset, contents.data)
         elif pool is not None:
-            return array.tobytes()
+            return contents.data
         return b""
 
 

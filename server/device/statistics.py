@@ -23,6 +23,7 @@ class ModelStatistics:
         self.failures: collections.Counter[ErrorStatus] = collections.Counter()
         self.queue = Durations()  # these two are of executions that succeeded
         self.run = Durations()
+        self.crashes = 0
         self.last_finished = 0.0  # on time.monotonic
 
     def succeeded(self, received: float, started: float, finished: float) -> None:
@@ -49,12 +50,7 @@ class Statistics:
         self.uploaded_bytes = 0
         self.cache_lookups: collections.Counter[str] = collections.Counter(memory=0, disk=0, miss=0)
 
-    def of_named_model(self, name: str) -> ModelStatistics:
-        return self.models.setdefault(name, ModelStatistics())
-
-    def of_model(self, digest: bytes) -> ModelStatistics:
-        """Callers' models go by the start of their digest; past a bound they share one label."""
-        label = digest[:6].hex()
-        return self.of_named_model(
-            label if label in self.models or len(self.models) < _MOST_LABELS else "other"
-        )
+    def of_model(self, label: str, *, named: bool) -> ModelStatistics:
+        """Past a bound, callers' own models share one label."""
+        kept = named or label in self.models or len(self.models) < _MOST_LABELS
+        return self.models.setdefault(label if kept else "other", ModelStatistics())

@@ -29,5 +29,24 @@ async def within(deadline: float, activity: str) -> AsyncIterator[None]:
         ) from None
 
 
+class Ticker:
+    """Once woken, calls `tick` at intervals for as long as it returns True. An idle server has no timer."""
+
+    def __init__(self, seconds: float, tick: Callable[[], bool]) -> None:
+        self._seconds = seconds
+        self._tick = tick
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def wake(self) -> None:
+        if self._timer is None:
+            self._timer = self._loop.call_later(self._seconds, self._fire)
+
+    def _fire(self) -> None:
+        self._timer = None
+        if self._tick():
+            self.wake()
+
+
 def _delay(deadline: float) -> float:
     return min(deadline - time.monotonic(), _FOREVER) + _TICK

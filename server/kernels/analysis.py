@@ -12,7 +12,7 @@ from nnhal.hal.graph.ir import Node, NotKnownYet, Value
 from nnhal.hal.graph.operands import OPAQUE
 from nnhal.hal.ops.context import OpContext
 from nnhal.hal.ops.rules import MAX_RANK
-from nnhal.hal.tensor import Shape, fits, format_shape, known, merge
+from nnhal.hal.tensor import DType, Shape, fits, format_shape, known, merge
 
 # Folding may read and write this much in one graph, and may grow no operation's data beyond the floor.
 _FOLDING_BYTES = 2**28
@@ -24,13 +24,20 @@ def too_large(what: object, nbytes: int, limit: int) -> HalError:
     return HalError(ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT, message)
 
 
+def check_tensor(dtype: DType, shape: Shape | None, max_tensor_bytes: int) -> None:
+    """An open extent counts as 1."""
+    nbytes = math.prod([extent for extent in shape or () if extent is not None]) * dtype.itemsize
+    if nbytes > max_tensor_bytes:
+        raise too_large(f"a tensor {dtype}{format_shape(shape)}", nbytes, max_tensor_bytes)
+
+
 def check_values(values: Sequence[Value], max_tensor_bytes: int) -> None:
     """Constants are exempt: they count as part of the model."""
     for value in values:
         if value.dtype is OPAQUE:
             raise invalid("an operand's type belongs to an extension that this device does not have")
-        if value.data is None and value.shape and (nbytes := _least_bytes(value)) > max_tensor_bytes:
-            raise too_large(f"a tensor {value.info}", nbytes, max_tensor_bytes)
+        if value.data is None:
+            check_tensor(value.dtype, value.shape, max_tensor_bytes)
 
 
 def output_shapes(node: Node, inferred: Sequence[Shape | None]) -> list[Shape | None]:

@@ -1,39 +1,44 @@
-"""What the device asks of compiled models, and what the compiler asks of engines."""
+"""What the device asks of compiled models, and what the compiler asks of engines. It imports neither."""
 
+import abc
+import contextlib
+import enum
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Protocol, TypeAlias
+
+import numpy as np
 
 from nnhal.hal.enums import DEFAULT_LOOP_TIMEOUT_DURATION_NS
 from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.model import ModelSignature
 from nnhal.hal.structs import Partition
-from nnhal.hal.tensor import Array, TensorInfo
+from nnhal.hal.tensor import Array, DType, TensorInfo
+from nnhal.server.kernels.shape_cache import ShapeCache
+
+_PRIVATE_CACHE_BYTES = 2**28  # for an instance that is given no cache of shapes
 
 
 class Run:
     """One execution, as the steps of a plan see it."""
 
     # Defaults live on the class, so that making a run costs nothing.
-    deadline: float = math.inf  # on time.monotonic
+    deadline: float = math.inf  # on time.monotonic; plans check it between steps
     loop_timeout: float = DEFAULT_LOOP_TIMEOUT_DURATION_NS / 1e9
     # None starts from the initial state and keeps nothing. Otherwise the list, empty at first, is read
     # at the start and refilled when the execution succeeds.
     state: list[Array] | None = None
-    # Set from another thread when the deadline passes or the caller leaves; plans stop between steps.
-    aborted: bool = False
-    # A step that can be interrupted puts here the way to do it, and then checks `aborted`.
-    interrupt: Callable[[], None] | None = None
+
+    def compiling(self) -> contextlib.AbstractContextManager[None]:
+        """Entered while a new input shape is compiled and loaded, which is not time spent running."""
+        return contextlib.nullcontext()
 
 
-# Runs on one thread at a time. Inputs are read-only, perhaps unaligned, and agree with the declared dtypes
-# and shapes; None is an omitted one. Outputs are C-contiguous and never written again. Failure is a HalError.
+# Inputs are read-only, aligned, and agree with the declared dtypes and shapes; None is an omitted one.
+# Outputs and the next state are C-contiguous, and may be views of the inputs or of the previous state.
+# Failure is a HalError.
 Instance: TypeAlias = Callable[[Sequence[Array | None], Run], Sequence[Array]]
-
-# Claims that many bytes of the caller's memory budget, or raises RESOURCE_EXHAUSTED. The claim lasts as
-# long as the object returned.
-Reserve: TypeAlias = Callable[[int], object]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +50,9 @@ class CompileOptions:
     max_instance_bytes: int = 2**40
 
 
-class Program(Protocol):
-    """A compiled model. It is pickled from the helper process, so it holds nothing native."""
+@dataclass(eq=False, kw_only=True)
+class ModelInfo:
+    """What a process that loads no runtime knows of a compiled model. It can be pickled."""
 
     inputs: Sequence[TensorInfo]
     outputs: Sequence[TensorInfo]  # shapes as inferred
@@ -54,34 +60,89 @@ class Program(Protocol):
     signatures: Sequence[ModelSignature]
     partitions: Sequence[Partition]
     stateful: bool
+    state_dtypes: Sequence[DType]
     batching_obstacle: str  # why requests may not be stacked along the first axis; empty if they may
-    steady: bool  # no loops, no ONNX: with the same input shapes, every execution takes about as long
-    threaded: bool  # whether an instance gains from more than one thread
-    nbytes: int  # its own size; instances reserve theirs
-
-    def instantiate(self, threads: int, reserve: Reserve) -> Instance:
-        """Loads the engines and builds the kernels. Slow, so never called on the event loop."""
+    predictable: bool  # no loops, no ONNX: with the same input shapes, every execution takes about as long
+    multithreaded: bool  # an instance gains from more than one thread
+    random: bool  # equal inputs may give unequal outputs, so forked copies would repeat each other
+    native_loops: bool  # a runtime loops by itself, where no deadline or loop timeout is checked
 
 
-class Segment(Protocol):
-    """Operations that one engine has compiled together. Pickled with the Program.
+@dataclass(frozen=True, eq=False)
+class Host:
+    """What the units of one instance share."""
 
-    One that claims memory as it runs has `instantiate_in(host)` too, which is then called instead.
-    """
+    threads: int
+    shapes: ShapeCache
+    options: CompileOptions
+    subgraphs: dict["Unit", Instance] = field(default_factory=dict)
+
+    def shared(self, subgraph: "Unit") -> Instance:
+        """A subgraph has one instance, however many operations call it."""
+        if subgraph not in self.subgraphs:
+            self.subgraphs[subgraph] = subgraph.instantiate(self)
+        return self.subgraphs[subgraph]
+
+
+class Unit(Protocol):
+    """Anything that a plan can run as a step, plans included."""
+
+    def instantiate(self, host: Host) -> Instance: ...
+
+
+@dataclass(eq=False, kw_only=True)
+class Program(ModelInfo):
+    """A compiled model. It stays in the process that compiled it, and in those forked from that."""
+
+    unit: Unit
+    options: CompileOptions
+
+    @property
+    def info(self) -> ModelInfo:
+        return ModelInfo(**{each.name: vars(self)[each.name] for each in fields(ModelInfo)})
+
+    def instantiate(self, threads: int = 1, shapes: ShapeCache | None = None) -> Instance:
+        """Loads the engines and builds the kernels. An instance of one thread survives a fork."""
+        if self.random:
+            np.random.seed()  # A plug-in may use numpy's global generator, which a fork copies.
+        host = Host(threads, shapes or ShapeCache(_PRIVATE_CACHE_BYTES), self.options)
+        instance = self.unit.instantiate(host)
+        host.subgraphs.clear()  # They refer to the host, and a cycle would keep their memory.
+        return instance
+
+
+class Segment(Unit, Protocol):
+    """Operations that one engine has compiled together."""
 
     nbytes: int
     instance_bytes: int  # an estimate
 
-    def instantiate(self, threads: int) -> Instance: ...
+
+class Trait(enum.Flag):
+    """What an operation may do as it runs. ModelInfo says what each means."""
+
+    NONE = 0
+    RANDOM = enum.auto()
+    NATIVE_LOOPS = enum.auto()
 
 
-class Engine(Protocol):
-    """It may also have `note(node) -> str`, which becomes the note of that operation's Partition."""
+class Engine(abc.ABC):
+    """The compiler calls the methods in this order."""
 
-    name: str
+    def infer(self, node: Node) -> None:  # noqa: B027  (most engines have no such operation)
+        """Completes the outputs of an operation whose shape rule only the engine knows."""
 
+    @abc.abstractmethod
     def refusal(self, node: Node) -> str | None:
-        """Why the engine will not run this operation, or None if it will."""
+        """Why the engine will not run this operation, or None if it will. Past a limit, it may raise."""
 
+    def note(self, node: Node) -> str:
+        """The note of the operation's Partition."""
+        return ""
+
+    def traits(self, node: Node) -> Trait:
+        return Trait.NONE if node.operator.pure else Trait.RANDOM
+
+    @abc.abstractmethod
     def compile(self, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> Segment:
         """`inputs` are the values that `nodes` read and do not make, constants aside."""

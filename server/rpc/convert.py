@@ -8,7 +8,7 @@ from nnhal.hal.serde import from_proto
 from nnhal.hal.wire.short_form import split_shapes
 from nnhal.server.device.caller import Origin
 from nnhal.server.device.fence import Fence
-from nnhal.server.device.form import Form
+from nnhal.server.device.models.shape_profile import ShapeProfile
 from nnhal.server.device.prepared_model import PreparedModel
 from nnhal.server.device.registry import Registry
 
@@ -38,10 +38,10 @@ def config_of(message: Any) -> ExecutionConfig:
     return ExecutionConfig(measure_timing=message.measure_timing, loop_timeout_duration_ns=loop_timeout)
 
 
-def form_of(message: Any, model: PreparedModel) -> Form:
+def profile_of(message: Any, model: PreparedModel) -> ShapeProfile:
     """Of executions in the short form."""
-    numbers = message.input_shapes.ranks_and_extents[: 65 * len(model.loaded.program.inputs) + 1]
-    return model.loaded.form(split_shapes(numbers)) if numbers else model.loaded.own_form()
+    numbers = message.input_shapes.ranks_and_extents[: 65 * len(model.info.inputs) + 1]
+    return model.loaded.profile(split_shapes(numbers)) if numbers else model.loaded.own_profile()
 
 
 def fences_of(handles: Sequence[str], registry: Registry, origin: Origin) -> list[Fence]:

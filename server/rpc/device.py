@@ -16,7 +16,7 @@ from nnhal.protos.v1 import device_pb2 as pb
 from nnhal.protos.v1.prepared_model_callback_pb2 import PrepareModelReply
 from nnhal.server.device.buffer import Buffer
 from nnhal.server.device.caller import Origin
-from nnhal.server.device.memory import ModelImage
+from nnhal.server.device.model_image import ModelImage
 from nnhal.server.device.prepared_model import PreparedModel
 from nnhal.server.rpc.convert import deadline_of, duration_of
 from nnhal.server.rpc.decoding import decode
@@ -94,17 +94,17 @@ class DeviceServicer(Servicer):
 
     async def allocate(self, request: pb.AllocateRequest, origin: Origin) -> Message:
         buffer = Buffer(
-            origin.caller,
+            origin.caller.account,
             from_proto(BufferDesc, request.desc),
             [
-                self.registry.get(PreparedModel, each.prepared_model, origin.caller)
+                self.registry.get(PreparedModel, each.prepared_model, origin.caller).ports
                 for each in request.prepared_models
             ],
             [from_proto(BufferRole, role) for role in request.input_roles],
             [from_proto(BufferRole, role) for role in request.output_roles],
         )
         handle = self.registry.add(buffer, origin)
-        buffer.issue_token()
+        buffer.enter(self.device.buffers[origin.caller])
         return pb.DeviceBuffer(buffer=handle, token=buffer.token)
 
     async def _take_model(self, kind: type[Message], data: bytes, origin: Origin) -> tuple[Any, ModelImage]:
@@ -120,14 +120,14 @@ class DeviceServicer(Servicer):
         return request, image
 
     def _notify(self, model: PreparedModel, origin: Origin) -> PrepareModelReply:
-        program = model.loaded.program
+        info = model.info
         return PrepareModelReply(
-            inputs=[to_proto(info.to_spec()) for info in program.inputs],
-            outputs=[to_proto(info.to_spec()) for info in program.outputs],
-            signatures=map(to_proto, program.signatures),
-            partitions=map(to_proto, program.partitions),
-            stateful=program.stateful,
+            inputs=[to_proto(tensor.to_spec()) for tensor in info.inputs],
+            outputs=[to_proto(tensor.to_spec()) for tensor in info.outputs],
+            signatures=map(to_proto, info.signatures),
+            partitions=map(to_proto, info.partitions),
+            stateful=info.stateful,
             digest=model.loaded.digest,
-            batching_obstacle=program.batching_obstacle,
+            batching_obstacle=info.batching_obstacle,
             prepared_model=self.registry.add(model, origin),
         )

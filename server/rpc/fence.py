@@ -1,5 +1,6 @@
 """IFence."""
 
+import dataclasses
 import time
 from typing import Any
 
@@ -18,7 +19,7 @@ class FenceServicer(Servicer):
     service = pb.DESCRIPTOR.services_by_name["IFence"]
 
     async def create(self, request: pb.CreateFenceRequest, origin: Origin) -> Message:
-        latest = Origin(origin.caller, deadline=time.monotonic() + self.device.settings.fence_timeout)
+        latest = dataclasses.replace(origin, deadline=time.monotonic() + self.device.settings.fence_timeout)
         return pb.CreateFenceReply(fence=self.registry.add(ClientFence(deadline_of(request, latest)), origin))
 
     async def activate(self, request: pb.ActivateFenceRequest, origin: Origin) -> Message:

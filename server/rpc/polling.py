@@ -7,14 +7,14 @@ import asyncio
 import os
 import time
 
-from nnhal.server.device.workers import Workers
+from nnhal.server.device.scheduling.scheduler import Scheduler
 
 
 class Poller:
-    def __init__(self, window: float, workers: Workers) -> None:
+    def __init__(self, window: float, scheduler: Scheduler) -> None:
         # With one processor, polling would only spend the quota that the work needs.
-        self._window = window if workers.count > 1 else 0.0
-        self._workers = workers
+        self._window = window if scheduler.cores > 1 else 0.0
+        self._scheduler = scheduler
         self._loop = asyncio.get_running_loop()
         self._until = 0.0
         self._worthwhile = self._polling = False
@@ -30,7 +30,7 @@ class Poller:
             self._loop.call_soon(self._poll)
 
     def _poll(self) -> None:
-        if time.monotonic() < self._until and not self._workers.busy:
+        if time.monotonic() < self._until and not self._scheduler.turns:
             os.sched_yield()
             self._loop.call_soon(self._poll)
         else:

@@ -18,7 +18,7 @@ from google.protobuf.message import Message
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.protos import status
 from nnhal.server.access import Access, UnauthenticatedError
-from nnhal.server.device.caller import Caller, Origin
+from nnhal.server.device.caller import Caller, Client, Origin
 from nnhal.server.device.device import Device
 from nnhal.server.device.ledger import Account, Lease
 from nnhal.server.device.timers import within
@@ -64,19 +64,19 @@ class Servicer:
 class Stream:
     origin: Origin
     _context: Context
-    _poller: Poller
+    _router: "Router"
     _request_class: type[Message] | None  # None leaves messages undecoded
     _tensor_field: str | None
     # How far past its limits a stream may take the ledger. Refusing a frame fails all that is in flight,
     # where otherwise only the executions that do not fit would fail.
     _overdraft: int
-    _lease: object = None  # for the message last read
+    _lease: Lease | None = None  # for the message last read
 
     async def read(self) -> Any:
         """The next message, or None once the client has half-closed."""
-        data = await self._context.read()
-        self._poller.heard()
-        self._lease, kind = None, self._request_class
+        self.release()
+        data, kind = await self._context.read(), self._request_class
+        self._router.poller.heard()
         if not isinstance(data, bytes):
             return None
         if len(data) > SMALL_BYTES:
@@ -88,19 +88,27 @@ class Stream:
     async def write(self, message: Message | bytes) -> bool:
         """False if the peer has left, in which case gRPC cancels the call's own task."""
         data = message if isinstance(message, bytes) else message.SerializeToString()
-        _unsent = len(data) > SMALL_BYTES and self.origin.caller.account.charge(len(data))
-        self._poller.answered()
+        self._router.poller.answered()
+        self._router.calls_in_flight += 1  # so that draining waits for a slow reader
         try:
-            await self._context.write(data)
+            with self.origin.client.account.charge(len(data)):
+                await self._context.write(data)
         except grpc.aio.BaseError:
             return False
+        finally:
+            self._router.calls_in_flight -= 1
         return True
+
+    def release(self) -> None:
+        if self._lease:
+            self._lease.release()
+            self._lease = None
 
     async def accept(self) -> None:
         await self._context.send_initial_metadata(((status.ACCEPTED_KEY, "1"),))
 
     def claim(self, nbytes: int, purpose: str) -> Lease:
-        account = self.origin.caller.account
+        account = self.origin.client.account
         fits = nbytes <= account.free + self._overdraft
         return account.charge(nbytes) if fits else account.reserve(nbytes, purpose)
 
@@ -126,8 +134,8 @@ class Router:
         self._admitting = True
         self._device = device
         self._access = access
-        self._poller = Poller(device.settings.poll_us / 1e6, device.scheduler.workers)
-        self._anyone = Caller("", Account(device.ledger, SMALL_BYTES))
+        self.poller = Poller(device.settings.poll_us / 1e6, device.scheduler)
+        self._anyone = Caller("", Account(SMALL_BYTES, device.ledger))
         self._traffic: dict[Caller, _Traffic] = collections.defaultdict(_Traffic)
         self._streams: dict[asyncio.Timeout, tuple[Context, dict[str, Any], str]] = {}
 
@@ -159,19 +167,29 @@ class Router:
         async def answer(
             origin: Origin, context: Context, metadata: dict[str, Any], traffic: _Traffic
         ) -> Any:
-            # Made here, because gRPC keeps the frame of an aborted `handle`, and would keep its lease too.
-            stream = Stream(origin, context, self._poller, request_class, tensor_field, overdraft)
-            if not one_request:
-                return await self._until_revoked(function, stream, metadata)
-            request = await (self._receive_promptly if public else self._receive)(stream, traffic)
-            if request is None:
-                if not public:
-                    raise HalError(ErrorStatus.MISSED_DEADLINE_PERSISTENT, "the call ended with no request")
-                request = request_class and request_class()  # HAProxy's health check cannot send one
-            return await function(request, stream.origin if one_reply else stream)
+            # Made here, because gRPC keeps the frame of an aborted `handle`, and would keep the request too.
+            stream = Stream(origin, context, self, request_class, tensor_field, overdraft)
+            try:
+                if not one_request:
+                    return await self._until_revoked(function, stream, metadata)
+                request = await (self._receive_promptly if public else self._receive)(stream, traffic)
+                if request is None:
+                    if not public:
+                        raise HalError(
+                            ErrorStatus.MISSED_DEADLINE_PERSISTENT, "the call ended with no request"
+                        )
+                    request = request_class and request_class()  # HAProxy's health check cannot send one
+                return await function(request, stream.origin if one_reply else stream)
+            finally:
+                stream.release()
 
         async def handle(_: object, context: Context) -> bytes | None:
             self.arrivals += 1
+            if (remaining := context.time_remaining()) == 0:
+                # It expired inside gRPC, behind a backlog that clears only if such calls cost little.
+                self.failures[method.full_name, grpc.StatusCode.DEADLINE_EXCEEDED.name] += 1
+                context.set_code(grpc.StatusCode.DEADLINE_EXCEEDED)
+                return None
             started, caller = time.monotonic(), self._anyone
             metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
             try:
@@ -182,9 +200,9 @@ class Router:
                 if (traffic := self._traffic[caller]).calls >= most_calls:
                     message = f"the caller has {most_calls} calls open, the limit (--max-calls)"
                     raise HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
-                remaining = context.time_remaining()
                 deadline = math.inf if remaining is None else started + remaining
-                origin = Origin(caller, metadata.get(SESSION_KEY, ""), deadline)
+                session = metadata.get(SESSION_KEY, "")
+                origin = Origin(caller, caller.client(session or context.peer()), session, deadline)
                 traffic.calls += 1
                 self.calls_in_flight += brief
                 try:
@@ -194,8 +212,8 @@ class Router:
                     self.calls_in_flight -= brief
                 if verbose:
                     log.debug("served", extra=_describe(method, metadata, caller, started))
-                self._poller.answered()
-                return self._serialize(reply, caller) if one_reply else None
+                self.poller.answered()
+                return self._serialize(reply, origin.client) if one_reply else None
             except grpc.aio.BaseError:
                 raise  # the peer left
             except Exception as error:
@@ -212,8 +230,8 @@ class Router:
         if traffic.arriving.locked():
             settings, account = self._device.settings, stream.origin.caller.account
             if account.free > 4 * settings.max_message_mb * MB:
-                _held = account.charge(settings.max_message_mb * MB)
-                return await stream.read()
+                with account.charge(settings.max_message_mb * MB):
+                    return await stream.read()
             await self._await_turn(traffic, stream)
         else:
             await traffic.arriving.acquire()
@@ -233,28 +251,29 @@ class Router:
             async with asyncio.timeout(_SHORT_WAIT_SECONDS):
                 await traffic.arriving.acquire()
         except TimeoutError:
-            _held = stream.claim(window_bytes(self._device.settings), "receiving the request")
-            await traffic.arriving.acquire()
+            with stream.claim(window_bytes(self._device.settings), "receiving the request"):
+                await traffic.arriving.acquire()
 
     async def _until_revoked(
         self, function: Callable[[Stream], Awaitable[Any]], stream: Stream, metadata: dict[str, Any]
     ) -> Any:
-        revocation, _held = asyncio.timeout(None), stream.claim(_STREAM_BYTES, "the stream")
-        try:
-            async with revocation:
-                self._streams[revocation] = stream._context, metadata, stream.origin.caller.name
-                return await function(stream)
-        except TimeoutError:
-            raise UnauthenticatedError("the token has been revoked") from None
-        finally:
-            del self._streams[revocation]
+        revocation = asyncio.timeout(None)
+        with stream.claim(_STREAM_BYTES, "the stream"):
+            try:
+                async with revocation:
+                    self._streams[revocation] = stream._context, metadata, stream.origin.caller.name
+                    return await function(stream)
+            except TimeoutError:
+                raise UnauthenticatedError("the token has been revoked") from None
+            finally:
+                del self._streams[revocation]
 
-    def _serialize(self, reply: Message | bytes, caller: Caller) -> bytes:
+    def _serialize(self, reply: Message | bytes, client: Client) -> bytes:
         data = reply if isinstance(reply, bytes) else reply.SerializeToString()
         if len(data) > SMALL_BYTES and (task := asyncio.current_task()):
             # The call's task ends once gRPC has sent the reply.
-            self.unsent_replies[task] = caller.account.reserve(len(data), "the reply")
-            task.add_done_callback(self.unsent_replies.pop)
+            self.unsent_replies[task] = client.account.reserve(len(data), "the reply")
+            task.add_done_callback(lambda task: self.unsent_replies.pop(task).release())
         return data
 
     def _failure(

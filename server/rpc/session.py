@@ -14,7 +14,7 @@ from nnhal.protos.status import to_status
 from nnhal.protos.v1 import session_pb2 as pb
 from nnhal.server.device.caller import Origin
 from nnhal.server.device.fence import Fence
-from nnhal.server.device.registry import HalObject, Session
+from nnhal.server.device.registry import HalObject
 from nnhal.server.device.timers import call_at, within
 from nnhal.server.rpc.executions import launch
 from nnhal.server.rpc.routing import Servicer, Stream
@@ -34,7 +34,7 @@ class SessionServicer(Servicer):
         if not self.device.ready:  # a client that reconnects must not find a named model missing
             raise HalError(ErrorStatus.DEVICE_UNAVAILABLE, "the server is still loading its models")
         caller, settings = stream.origin.caller, self.device.settings
-        origin = Origin(caller, self.registry.add(Session(), Origin(caller)))
+        origin = self.registry.open_session(stream.origin)
         events: _Events = asyncio.Queue()
         events.put_nowait(
             pb.SessionEvent(opened=origin.session, max_message_bytes=settings.max_message_mb * MB)

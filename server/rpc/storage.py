@@ -29,16 +29,16 @@ class BufferServicer(Servicer):
         return Empty()
 
     async def copyTo(self, request: buffer_pb2.CopyToRequest, origin: Origin) -> Message:
-        array = self.registry.get(Buffer, request.buffer, origin.caller).read()
+        shape, data = self.registry.get(Buffer, request.buffer, origin.caller).read()
         if request.HasField("dst"):
             target = self.device.pool(origin.caller, from_proto(Memory, request.dst))
             size = target if isinstance(target, int) else len(target)
-            require(size == array.nbytes, f"the buffer holds {array.nbytes} bytes, the destination {size}")
+            require(size == len(data), f"the buffer holds {len(data)} bytes, the destination {size}")
             if isinstance(target, ServerMemory):
-                target.write(0, array.tobytes())
-                return buffer_pb2.CopyToReply(dimensions=array.shape)
-        origin.caller.account.reserve(REPLY_COPIES * array.nbytes, "sending the buffer")
-        return buffer_pb2.CopyToReply(data=array.tobytes(), dimensions=array.shape)
+                target.write(0, bytes(data))
+                return buffer_pb2.CopyToReply(dimensions=shape)
+        origin.caller.account.require_room(REPLY_COPIES * len(data), "sending the buffer")
+        return buffer_pb2.CopyToReply(data=bytes(data), dimensions=shape)
 
 
 class MemoryServicer(Servicer):

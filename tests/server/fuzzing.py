@@ -12,7 +12,7 @@ import numpy as np
 
 from nnhal.client.conformance import load_cases
 from nnhal.hal import Model
-from nnhal.hal.ev.abi import EvCommand, EvDType, EvLayoutKind, EvOpType, EvTensorDesc
+from nnhal.hal.ev.descriptors import EvCommand, EvDType, EvLayoutKind, EvOpType, EvTensorDesc
 from nnhal.hal.graph.single_op import single_op_model
 from nnhal.hal.serde import to_proto
 from nnhal.hal.tensor import dtype_named

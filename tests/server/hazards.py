@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -16,12 +17,17 @@ from nnhal.hal.ops.signature import Signature
 from tests.data import ROOT
 
 HARMLESS, HARMFUL = np.zeros(1, np.float32), np.ones(1, np.float32)
+_hoard = []
 FAULTS = {
-    "crash": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "crash": lambda: ctypes.string_at(0),
+    "abort": os.abort,
+    "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: ctypes.PyDLL(None).sleep(600),  # with the GIL held
     "hang": lambda: time.sleep(600),
     "dawdle": lambda: time.sleep(1),
     "exhaust": lambda: [np.empty(2**26, np.uint8) for _ in range(64)],
+    "swell": lambda: [(_hoard.append(np.ones(2**23, np.uint8)), time.sleep(0.002)) for _ in range(2**10)],
+    "hoard": lambda: _hoard.append(np.ones(100 * 2**20, np.uint8)),
 }
 
 
@@ -31,15 +37,21 @@ class Plan:
     on_load: bool
 
 
+def _meet(fault):
+    with Path(os.environ["HAZARDS_MET"]).open("a") as met:
+        print(os.getpid(), file=met)
+    FAULTS[fault]()
+
+
 def _load(inputs, plan):
     if plan.on_load:
-        FAULTS[plan.fault]()
+        _meet(plan.fault)
     return []
 
 
 def _run(context):
-    if context.inputs[0].any():
-        FAULTS[context.attributes["fault"]]()
+    if (context.inputs[0] > 0).any():
+        _meet(context.attributes["fault"])
     context.outputs = [context.inputs[0] + 1]
 
 
@@ -56,7 +68,7 @@ HAZARD = plugin_operator(
 
 
 def hazard(fault, *, on_load=False):
-    """Otherwise the fault comes with the input HARMFUL."""
+    """Otherwise the fault comes with a positive input, such as HARMFUL."""
     x, y = (Value.of(TensorInfo(name=name, shape=(1,), dtype=HARMLESS.dtype)) for name in "xy")
     return to_model(Graph(nodes=[HAZARD.node([x], [y], Plan(fault, on_load))], inputs=[x], outputs=[y]))
 
@@ -66,4 +78,6 @@ def with_hazards(folder):
     (record := folder / "hazards-1.dist-info").mkdir(exist_ok=True)
     (record / "METADATA").write_text("Name: hazards\nVersion: 1\n")
     (record / "entry_points.txt").write_text(f"[nnhal.operators]\nhazard = {__name__}:HAZARD\n")
-    return {"env": {**os.environ, "PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}}
+    return {
+        "env": {**os.environ, "PYTHONPATH": f"{folder}{os.pathsep}{ROOT}", "HAZARDS_MET": str(folder / "met")}
+    }

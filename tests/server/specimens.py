@@ -10,8 +10,8 @@ from google.protobuf import message_factory
 from nnhal.client.endpoint import Endpoint
 from nnhal.hal.serde import to_proto
 from nnhal.server.rpc.discovery import HealthServicer, ReflectionServicer
-from nnhal.server.rpc.kserve import KServeServicer
-from nnhal.server.server import SERVICERS
+from nnhal.server.rpc.kserve.servicer import KServeServicer
+from nnhal.server.rpc.server import SERVICERS
 from tests.networks import adder
 
 SERVICES = [kind.service for kind in (*SERVICERS, KServeServicer, HealthServicer, ReflectionServicer)]

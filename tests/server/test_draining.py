@@ -138,7 +138,8 @@ def test_callers_that_never_pause_are_turned_away_and_not_cancelled(tmp_path):
         assert set(endings) == {grpc.StatusCode.UNAVAILABLE}
 
 
-def test_sigterm_waits_for_a_large_reply_to_leave(tmp_path):
+@pytest.mark.parametrize("streamed", [False, True])
+def test_sigterm_waits_for_a_large_reply_to_leave(tmp_path, streamed):
     b, column = ModelBuilder(), np.ones((2**20, 1), np.float32)
     b.build(b.add(b.input("x", X.shape), column)).save(tmp_path / "m.nnhal")
     with (
@@ -147,7 +148,8 @@ def test_sigterm_waits_for_a_large_reply_to_leave(tmp_path):
         connect(proxy.target) as device,
         ThreadPoolExecutor() as pool,
     ):
-        result = pool.submit(device.open("m").run, X)
+        model = device.open("m")
+        result = pool.submit((model.burst() if streamed else model).run, X)
         eventually(lambda: proxy.bytes_to_client > 2**16)
         assert server.stop() == 0
         np.testing.assert_array_equal(result.result(), [X + column])

@@ -27,7 +27,7 @@ def wire(server):
     serving = server.processes[1]
     with Wire(server.target) as wire, wire.session():
         yield wire
-    eventually(lambda: server.metric("nnhal_memory_used_bytes") < MB)
+    eventually(lambda: server.front_bytes() < MB)
     with connect(server.target) as device:
         np.testing.assert_array_equal(device.prepare(adder()).run(X), [X + 1])
     assert server.processes[1] == serving
@@ -96,9 +96,9 @@ def spreader(size):
 
 
 @pytest.mark.parametrize(
-    ("model", "length"), [(outer_sum(), 400), (spreader(2**17), 1)], ids=["open shape", "run at once"]
+    ("model", "length"), [(outer_sum(), 400), (spreader(2**17), 1)], ids=["open shape", "fixed shape"]
 )
-def test_replies_that_nobody_reads_are_on_the_ledger(server, wire, model, length):
+def test_replies_that_nobody_reads_are_on_the_ledger_and_leave_room_for_others(server, wire, model, length):
     handle, stop = wire.prepare(model), threading.Event()
 
     def frames(burst):
@@ -111,8 +111,11 @@ def test_replies_that_nobody_reads_are_on_the_ledger(server, wire, model, length
 
     bursts = [wire.call("IPreparedModel/configureExecutionBurst", prepared_model=handle) for _ in range(20)]
     streams = [wire.start("IBurst/exchange", frames(each.burst)) for each in bursts]
-    eventually(lambda: server.metric("nnhal_memory_used_bytes") > 600 * MB)
+    eventually(lambda: server.metric("nnhal_memory_used_bytes") > 500 * MB)
     eventually(lambda: not server.metric("nnhal_executions_waiting"), 60)
+    with connect(server.target) as device:
+        np.testing.assert_array_equal(device.prepare(adder(5)).run(device.upload(X)), [X + 5])
+        device.upload(np.zeros(50 * MB, np.uint8))
     stop.set()
     for stream in streams:
         stream.cancel()

@@ -1,5 +1,6 @@
 """What a server that is left running, and its clients, must not do to the processes around them."""
 
+import os
 import shutil
 import time
 
@@ -12,7 +13,7 @@ from nnhal.hal import HalError
 from tests.networks import adder, heavy
 from tests.onnx_models import onnx_model, saved, tensor
 from tests.server.specimens import X
-from tests.servers import Served, eventually
+from tests.servers import Served, eventually, is_running
 
 
 @pytest.fixture(scope="module")
@@ -29,27 +30,29 @@ def wide_onnx(folder):
     return saved(onnx_model(nodes, inputs, outputs, initializer=[weights]), folder)
 
 
+def processor_seconds(server):
+    return sum(sum(process.cpu_times()[:2]) for process in server.processes)
+
+
 def test_no_runtime_spins_once_its_work_is_done(server, tmp_path):
     with connect(server.target) as device:
         models = {device.prepare(heavy(1)): (1, 96, 96, 64), device.prepare(wide_onnx(tmp_path)): (256, 8)}
         for _ in range(20):  # enough for both to get their instance with several threads
             for model, shape in models.items():
                 model.run(np.ones(shape, np.float32))
-        time.sleep(0.1)
-        serving = server.processes[1]
-        before = sum(serving.cpu_times()[:2])
         time.sleep(0.5)
-        assert sum(serving.cpu_times()[:2]) - before < 0.05
+        before = processor_seconds(server)
+        time.sleep(0.5)
+        assert processor_seconds(server) - before < 0.05
 
 
 def test_releasing_a_model_gives_its_runtimes_memory_back(server, tmp_path):
-    serving = server.processes[1]
     with connect(server.target) as device:
         model = device.prepare(wide_onnx(tmp_path))
-        before = serving.memory_info().rss
+        before = server.resident_bytes()
         model.run(np.ones((2048, 8), np.float32))
         model.release()
-        eventually(lambda: serving.memory_info().rss < before + 2**25)
+        eventually(lambda: server.resident_bytes() < before + 2**25)
 
 
 def test_a_model_is_cached_by_content_wherever_its_file_lies(device, tmp_path):
@@ -58,9 +61,20 @@ def test_a_model_is_cached_by_content_wherever_its_file_lies(device, tmp_path):
     assert device.prepare(shutil.move(tmp_path / "a.nnhal", tmp_path / "b.nnhal")).from_cache
 
 
-def test_the_server_starts_its_processes_afresh_and_never_as_copies(server):
-    commands = [tuple(process.cmdline()) for process in server.processes]
-    assert len(set(commands)) == len(commands) >= 3
+def test_the_front_loads_no_runtime_and_engines_hold_no_socket_or_secret(tmp_path):
+    environment = {**os.environ, "NNHAL_TOKEN": "secret"}
+    with Served({"env": environment}) as server, connect(server.target) as device:
+        device.prepare(adder()).run(X)
+        device.prepare(wide_onnx(tmp_path)).run(np.ones((1, 8), np.float32))
+        device.run_op("ev.quantize", [X], q_scale=2, q_zp=0)
+        front, *engines = server.processes[1:]
+        mapped = " ".join(each.path for each in front.memory_maps())
+        assert not [name for name in ("litert", "onnxruntime", "llvmlite", "cv2") if name in mapped]
+        assert len(engines) >= 3
+        for engine in filter(is_running, engines):
+            assert not engine.net_connections("inet")
+            assert "NNHAL_TOKEN" not in engine.environ()
+        assert engines[0].num_threads() == 1  # or its forks would lack the others
 
 
 @pytest.mark.slow

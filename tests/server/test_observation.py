@@ -7,7 +7,7 @@ import pytest
 
 from nnhal.client import connect
 from nnhal.hal import HalError
-from nnhal.server.logs import _Formatter
+from nnhal.server.process.logs import _Formatter
 from tests.networks import adder
 from tests.server.specimens import Wire, X, request_of
 from tests.server.watching import Watched

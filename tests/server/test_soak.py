@@ -54,7 +54,7 @@ def one_round(target, number):
 def settled_memory(server):
     eventually(lambda: not any(key[0] == "nnhal_objects" for key in server.metrics()))
     time.sleep(5)  # in which free memory goes back to the system
-    return [process.memory_info().rss for process in server.processes[1:3]]
+    return [server.processes[1].memory_info().rss, server.resident_bytes()]
 
 
 @pytest.mark.slow
@@ -63,12 +63,12 @@ def test_a_million_executions_leave_memory_where_it_was(tmp_path):
     with Watched(tmp_path, cache_dir=tmp_path / "cache") as server:
         for number in range(10):
             one_round(server.target, number)
-        warm, counted = settled_memory(server), server.metric("nnhal_memory_used_bytes")
+        warm, counted = settled_memory(server), server.front_bytes()
         for number in range(10, 110):
             one_round(server.target, number)
         after, metrics = settled_memory(server), server.metrics()
-        print(f"bytes in the serving and the helper process: {warm} warm, {after} at the end")
+        print(f"bytes in the front and in all processes: {warm} warm, {after} at the end")
         assert sum(value for key, value in metrics.items() if key[0] == "nnhal_executions_total") > 1.1e6
-        assert metrics["nnhal_memory_used_bytes",] <= counted + 2**20
+        assert server.front_bytes() <= counted + 2**20
         assert all(end <= 1.05 * start for start, end in zip(warm, after, strict=True))
         assert not server.records("error")

@@ -48,8 +48,14 @@ class Watched(Served):
     def metric(self, *key):
         return self.metrics().get(key, 0)
 
+    def front_bytes(self):
+        """The ledger without the engine processes, which stay for a while after their work."""
+        metrics = self.metrics()
+        engines = sum(metrics["nnhal_engine_memory_bytes", role] for role in ("loader", "worker"))
+        return metrics["nnhal_memory_used_bytes",] - engines
+
     def peak_bytes(self):
-        """Resident memory, with whichever process has grown most at its highest."""
-        statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in self.processes]
-        now, highest = ([int(s.partition(key)[2].split()[0]) * 1024 for s in statuses] for key in _SIZES)
-        return sum(now) + max(peak - size for peak, size in zip(highest, now, strict=True))
+        """Resident memory, with shared pages counted once and the front at its highest."""
+        status = Path(f"/proc/{self.processes[1].pid}/status").read_text()
+        now, highest = (int(status.partition(key)[2].split()[0]) * 1024 for key in _SIZES)
+        return self.resident_bytes() + highest - now

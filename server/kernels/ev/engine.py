@@ -15,10 +15,10 @@ from nnhal.hal.graph.ir import Node, Value
 from nnhal.hal.ops.context import OpContext
 from nnhal.hal.ops.ev import IMAGE_DECODE, stage_of
 from nnhal.hal.tensor import Array, known
-from nnhal.server.kernels.analysis import constant_bytes, infer, is_open, peak_bytes
-from nnhal.server.kernels.contract import CompileOptions, Instance, Run
+from nnhal.server.kernels.analysis import check_values, constant_bytes, infer, is_open, peak_bytes, too_large
+from nnhal.server.kernels.contract import CompileOptions, Engine, Host, Instance, Run, Unit
 from nnhal.server.kernels.ev.transfers import Command, Transfers
-from nnhal.server.kernels.plan import Host, Plan, Step, Unit, as_hal_error, check_shapes
+from nnhal.server.kernels.plan import Plan, Step, as_hal_error, check_shapes
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -32,9 +32,7 @@ class EvKernel(Protocol):
     def __call__(self, context: OpContext) -> None: ...
 
 
-class EvEngine:
-    name = "ev"
-
+class EvEngine(Engine):
     def refusal(self, node: Node) -> str | None:
         try:
             _resolve(node)
@@ -66,13 +64,15 @@ def _scratch_bytes(node: Node) -> int:
     return 3 * sum(value.nbytes or 0 for value in (*node.inputs, *node.outputs))
 
 
-def _bytes_left_open(node: Node, shapes: Shapes) -> int:
-    """What these input shapes need beyond what preparation could count."""
+def _check_size(node: Node, shapes: Shapes, options: CompileOptions) -> None:
+    """What preparation would have checked, had it known these input shapes."""
     inputs = [replace(value, shape=shape) for value, shape in zip(node.inputs, shapes, strict=True)]
     sized = replace(node, inputs=inputs, outputs=[replace(value) for value in node.outputs])
     if any(map(is_open, node.outputs)):
         infer(sized)
-    return _scratch_bytes(sized) - _scratch_bytes(node)
+    check_values(sized.outputs, options.max_tensor_bytes)
+    if (nbytes := _scratch_bytes(sized)) > options.max_instance_bytes:
+        raise too_large("with these input shapes it", nbytes, options.max_instance_bytes)
 
 
 @dataclass(eq=False)
@@ -81,11 +81,7 @@ class _Segment:
     nbytes: int
     instance_bytes: int
 
-    def instantiate(self, threads: int) -> Instance:
-        return self.instantiate_in(Host(threads, lambda nbytes: None, CompileOptions()))
-
-    def instantiate_in(self, host: Host) -> Instance:
-        """With the host's budget, on which to claim what only an execution can size."""
+    def instantiate(self, host: Host) -> Instance:
         return self.unit.instantiate(host)
 
 
@@ -99,15 +95,13 @@ class _Unit:
         context = OpContext(node=node, inputs=[], outputs=[])
         declared = [value.shape for value in node.outputs]
         planned: Shapes | None = None
-        claims: list[object] = []
         left_open = any(map(is_open, node.inputs)) and node.operator is not IMAGE_DECODE
 
         def plan(shapes: Shapes) -> None:
             nonlocal planned
             planned, context.workspace = None, []
-            claims.clear()
             if left_open:
-                claims.append(host.reserve(_bytes_left_open(node, shapes)))
+                _check_size(node, shapes, host.options)
             context.append_op_workspace_arg(kernel.plan(shapes))
             planned = shapes
 
@@ -137,7 +131,7 @@ class _Unit:
         if self.resolution is None:
             from nnhal.server.kernels.ev.decode import Decode
 
-            return Decode(host.reserve)
+            return Decode(host.options.max_tensor_bytes)
         stage = stage_of(self.node)
         if isinstance(stage, PreprocStage):
             from nnhal.server.kernels.ev.preproc import Preproc

@@ -6,7 +6,6 @@ compiler vectorises byte planes or runs of three channels by itself.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -17,7 +16,7 @@ from numba.extending import intrinsic
 from nnhal.hal.ev.layout import LANES, Block
 from nnhal.hal.ev.tensor_stage import Conversion
 from nnhal.hal.tensor import Array, dtype_named
-from nnhal.server.kernels.ev.jit import kernel, reads, writes
+from nnhal.server.kernels.ev.jit import Compiled, Intrinsic, NumbaType, kernel, reads, writes
 
 _COPIED_AS = {1: "int8", 2: "int16", 4: "int32"}
 _RGB = 3  # The commonest short run has vectors of its own, which need no mask.
@@ -60,7 +59,7 @@ def mover(conversion: Conversion) -> Callable[[Sequence[Block]], Callable[[Array
 
 
 @functools.cache
-def _walker(source_name: str, target_name: str) -> Any:
+def _walker(source_name: str, target_name: str) -> Compiled:
     def walk(
         source: Array,
         target: Array,
@@ -118,12 +117,21 @@ def _walker(source_name: str, target_name: str) -> Any:
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def _move(
-    typing: Any, source: Any, target: Any, width: Any, here: Any, there: Any, count: Any, settings: Any
-) -> Any:
+    typing: object,
+    source: NumbaType,
+    target: NumbaType,
+    width: NumbaType,
+    here: NumbaType,
+    there: NumbaType,
+    count: NumbaType,
+    settings: NumbaType,
+) -> Intrinsic:
     """Loads `count` of `width` elements from one address, converts them, and stores them at another."""
     names = source.literal_value, target.literal_value
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def emit(
+        context: object, builder: ir.IRBuilder, signature: object, arguments: Sequence[ir.Value]
+    ) -> None:
         here, there, count, settings = arguments[3:]
         from_plane, to_plane, *numbers = cgutils.unpack_tuple(builder, settings)
         lanes = _Lanes(builder, width.literal_value, count)
@@ -136,28 +144,28 @@ def _move(
 class _Lanes:
     """Emits instructions on `width` lanes, of which only the first `count` touch memory."""
 
-    def __init__(self, builder: Any, width: int, count: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder, width: int, count: ir.Value) -> None:
         self.builder, self.width = builder, width
         self.bytes, self.words = self.integers(8), self.integers(32)
         self.floats, self.doubles = self.vector(ir.FloatType()), self.vector(ir.DoubleType())
         limit = self.splat(builder.trunc(count, ir.IntType(8)))
         self.mask = builder.icmp_unsigned("<", self.bytes(list(range(width))), limit)
 
-    def vector(self, element: Any) -> Any:
+    def vector(self, element: ir.Type) -> ir.Type:
         return ir.VectorType(element, self.width)
 
-    def integers(self, bits: int) -> Any:
+    def integers(self, bits: int) -> ir.Type:
         return self.vector(ir.IntType(bits))
 
-    def splat(self, scalar: Any) -> Any:
+    def splat(self, scalar: ir.Value) -> ir.Value:
         vector = self.builder.insert_element(self.vector(scalar.type)(None), scalar, ir.IntType(32)(0))
         return self.builder.shuffle_vector(vector, vector, self.words(0))
 
-    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
 
-    def load(self, address: Any, plane: Any, size: int) -> Any:
+    def load(self, address: ir.Value, plane: ir.Value, size: int) -> ir.Value:
         b, kind = self.builder, self.integers(8 * size)
         result = cgutils.alloca_once(b, kind)
         with b.if_else(b.icmp_signed("==", plane, plane.type(1))) as (whole, in_planes):
@@ -171,7 +179,7 @@ class _Lanes:
                 b.store(bits, result)
         return b.load(result)
 
-    def store(self, address: Any, plane: Any, bits: Any) -> None:
+    def store(self, address: ir.Value, plane: ir.Value, bits: ir.Value) -> None:
         b = self.builder
         with b.if_else(b.icmp_signed("==", plane, plane.type(1))) as (whole, in_planes):
             with whole:
@@ -181,17 +189,25 @@ class _Lanes:
                     part = b.trunc(b.lshr(bits, bits.type(8 * byte)), self.bytes)
                     self._store(b.add(address, b.mul(plane, plane.type(byte))), part)
 
-    def _load(self, address: Any, kind: Any) -> Any:
+    def _load(self, address: ir.Value, kind: ir.Type) -> ir.Value:
         pointer = self.builder.inttoptr(address, kind.as_pointer())
         name = f"llvm.masked.load.v{self.width}{kind.element}.p0"
         return self.call(name, kind, pointer, ir.IntType(32)(1), self.mask, kind(0))
 
-    def _store(self, address: Any, bits: Any) -> None:
+    def _store(self, address: ir.Value, bits: ir.Value) -> None:
         pointer = self.builder.inttoptr(address, bits.type.as_pointer())
         name = f"llvm.masked.store.v{self.width}{bits.type.element}.p0"
         self.call(name, ir.VoidType(), bits, pointer, ir.IntType(32)(1), self.mask)
 
-    def convert(self, bits: Any, source: str, target: str, scale: Any, zero_point: Any, rounding: Any) -> Any:
+    def convert(
+        self,
+        bits: ir.Value,
+        source: str,
+        target: str,
+        scale: ir.Value,
+        zero_point: ir.Value,
+        rounding: ir.Value,
+    ) -> ir.Value:
         """From the bits of one type to those of another."""
         b = self.builder
         if source == target:
@@ -211,7 +227,7 @@ class _Lanes:
         bits = b.bitcast(real, self.words)
         return self._to_float16(bits) if target == "float16" else bits
 
-    def _to_float16(self, bits: Any) -> Any:
+    def _to_float16(self, bits: ir.Value) -> ir.Value:
         """Rounds a number to nearest even. LLVM's own conversion needs a library where the CPU has none."""
         b, words = self.builder, self.words
         size = b.and_(bits, words(0x7FFFFFFF))
@@ -224,7 +240,7 @@ class _Lanes:
         sign = b.and_(b.lshr(bits, words(16)), words(0x8000))
         return b.trunc(b.or_(half, sign), self.integers(16))
 
-    def _to_bfloat16(self, bits: Any) -> Any:
+    def _to_bfloat16(self, bits: ir.Value) -> ir.Value:
         """Rounds to nearest even. A NaN keeps only its sign."""
         b, real = self.builder, self.builder.bitcast(bits, self.floats)
         high = b.lshr(bits, self.words(16))
@@ -232,7 +248,7 @@ class _Lanes:
         nan = b.or_(b.and_(high, self.words(0x8000)), self.words(0x7FC0))
         return b.trunc(b.select(b.fcmp_unordered("uno", real, real), nan, rounded), self.integers(16))
 
-    def _round(self, real: Any, rounding: Any) -> Any:
+    def _round(self, real: ir.Value, rounding: ir.Value) -> ir.Value:
         """NaN becomes 0."""
         b = self.builder
         real = b.select(b.fcmp_unordered("uno", real, real), self.floats(0.0), real)
@@ -242,7 +258,7 @@ class _Lanes:
             result = b.select(chosen, self.call(f"llvm.{name}.v{self.width}f32", self.floats, real), result)
         return result
 
-    def _saturate(self, steps: Any, target: str) -> Any:
+    def _saturate(self, steps: ir.Value, target: str) -> ir.Value:
         b, limits = self.builder, np.iinfo(target)
         for comparison, limit in ((">", limits.min), ("<", limits.max)):
             bound = steps.type(float(limit))

@@ -6,11 +6,17 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
+import numpy as np
 import platformdirs
 from numba import types
+
+# numba and llvmlite are not annotated, so these only tell the reader.
+NumbaType: TypeAlias = Any
+Compiled: TypeAlias = Any  # a function that numba has compiled
+Intrinsic: TypeAlias = tuple[NumbaType, Callable[..., object]]  # its signature, and what emits its code
 
 
 def _cache_folder() -> str:
@@ -32,19 +38,19 @@ def _cache_folder() -> str:
 _CACHE = numba.config.CACHE_DIR = os.getenv("NUMBA_CACHE_DIR") or _cache_folder()
 
 
-def reads(dtype: str, rank: int = 1) -> Any:
+def reads(dtype: str, rank: int = 1) -> NumbaType:
     """The type of a contiguous array that a kernel only reads."""
-    return types.Array(getattr(types, dtype), rank, "C", readonly=True)
+    return types.Array(numba.from_dtype(np.dtype(dtype)), rank, "C", readonly=True)
 
 
-def writes(dtype: str, rank: int = 1) -> Any:
-    return types.Array(getattr(types, dtype), rank, "C")
+def writes(dtype: str, rank: int = 1) -> NumbaType:
+    return types.Array(numba.from_dtype(np.dtype(dtype)), rank, "C")
 
 
-def kernel(*parameters: Any, **options: Any) -> Callable[[Callable[..., Any]], Any]:
+def kernel(*parameters: NumbaType, **options: object) -> Callable[[Callable[..., object]], Compiled]:
     """Compiles at once, for these types alone, so that no execution ever waits for the compiler."""
 
-    def compile_now(function: Callable[..., Any]) -> Any:
+    def compile_now(function: Callable[..., object]) -> Compiled:
         compiler = functools.partial(numba.njit, parameters, nogil=True, error_model="numpy", **options)
         if _CACHE:
             with contextlib.suppress(OSError, RuntimeError):  # the disk is full, or has turned read-only
@@ -54,6 +60,6 @@ def kernel(*parameters: Any, **options: Any) -> Callable[[Callable[..., Any]], A
     return compile_now
 
 
-def inline(function: Callable[..., Any]) -> Any:
+def inline(function: Callable[..., object]) -> Compiled:
     """A piece of a kernel, which is compiled as part of its callers."""
     return numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)(function)

@@ -9,13 +9,25 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
-from nnhal.hal.ev.abi import EvRunTarget
+from nnhal.hal.ev.descriptors import EvRunTarget
 from nnhal.hal.ev.preproc import PreprocStage
 from nnhal.hal.ev.tensor_stage import Conversion
 from nnhal.hal.ops.context import OpContext
 from nnhal.hal.tensor import Array
 from nnhal.server.kernels.ev.transfers import allocator, flat_bytes, mover
 
+_CONVERSIONS = {
+    ("RGB", "BGR"): cv2.COLOR_RGB2BGR,
+    ("BGR", "RGB"): cv2.COLOR_BGR2RGB,
+    ("RGB", "GRAY"): cv2.COLOR_RGB2GRAY,
+    ("BGR", "GRAY"): cv2.COLOR_BGR2GRAY,
+    ("GRAY", "RGB"): cv2.COLOR_GRAY2RGB,
+    ("GRAY", "BGR"): cv2.COLOR_GRAY2BGR,
+    ("YUY2", "RGB"): cv2.COLOR_YUV2RGB_YUY2,
+    ("YUY2", "BGR"): cv2.COLOR_YUV2BGR_YUY2,
+    ("NV12", "RGB"): cv2.COLOR_YUV2RGB_NV12,
+    ("NV12", "BGR"): cv2.COLOR_YUV2BGR_NV12,
+}
 _INTERPOLATIONS = {
     "BILINEAR": cv2.INTER_LINEAR,
     "NEAREST": cv2.INTER_NEAREST,
@@ -87,14 +99,14 @@ class Preproc:
             image = self._plane(frame, 0, self.frame.planes.pitch, 1, 1, stage.source.channels)
         # Going gray rounds, so it must come first. Reordering or repeating channels is cheaper afterwards.
         if wanted == "GRAY" != colours:
-            image, colours = cv2.cvtColor(image, getattr(cv2, f"COLOR_{colours}2GRAY")), wanted
+            image, colours = cv2.cvtColor(image, _CONVERSIONS[colours, wanted]), wanted
         if stage.scaling == "NO_SCALING" or image.shape[:2] == (height, width):
             image = image[:height, :width]
         else:
             into = window if colours == wanted else None
             image = cv2.resize(image, (width, height), into, interpolation=_INTERPOLATIONS[stage.scaling])
         if colours != wanted:
-            cv2.cvtColor(image, getattr(cv2, f"COLOR_{colours}2{wanted}"), window)
+            cv2.cvtColor(image, _CONVERSIONS[colours, wanted], window)
         elif image is not window:
             window[...] = image.reshape(window.shape)
 
@@ -103,14 +115,14 @@ class Preproc:
         luma, layout = self._plane(frame, 0, pitch, 1, 1, 1), self.stage.source.name
         if layout == "NV16":
             packed = cv2.merge([luma, self._plane(frame, u_start, pitch, 1, 1, 1)])
-            return cv2.cvtColor(packed, getattr(cv2, f"COLOR_YUV2{colours}_YUY2"), into)
+            return cv2.cvtColor(packed, _CONVERSIONS["YUY2", colours], into)
         if layout == "I420":
             chroma = cv2.merge(
                 [self._plane(frame, start, chroma_pitch, 2, 2, 1) for start in (u_start, v_start)]
             )
         else:
             chroma = self._plane(frame, u_start, pitch, 2, 2, 2)
-        return cv2.cvtColorTwoPlane(luma, chroma, getattr(cv2, f"COLOR_YUV2{colours}_NV12"), into)
+        return cv2.cvtColorTwoPlane(luma, chroma, _CONVERSIONS["NV12", colours], into)
 
     def _plane(self, frame: Array, start: int, pitch: int, down: int, across: int, channels: int) -> Array:
         """A view of one plane, which is subsampled by `down` and `across`."""

@@ -5,7 +5,7 @@ Neighbouring taps lie within four bytes of each other, so each plane is read a w
 rest is arithmetic that vectorises.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from nnhal.hal.ev.preproc import Frame, Placement, Planes
 from nnhal.hal.tensor import Array
-from nnhal.server.kernels.ev.jit import inline, kernel, reads, writes
+from nnhal.server.kernels.ev.jit import Intrinsic, NumbaType, inline, kernel, reads, writes
 
 _ONE = 2048  # the sum of two taps' weights
 _WORD = 4
@@ -61,10 +61,12 @@ def _words(offsets: Array, row_bytes: int) -> tuple[Array, Array]:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _word_at(typing: Any, address: Any, later: Any) -> Any:
+def _word_at(typing: object, address: NumbaType, later: NumbaType) -> Intrinsic:
     """Also asks for the word that is wanted `later`, since the processor cannot foresee skipped rows."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(
+        context: object, builder: ir.IRBuilder, signature: object, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         word = ir.IntType(32)
         now, later = (builder.inttoptr(each, word.as_pointer()) for each in arguments)
         kind = ir.FunctionType(ir.VoidType(), [later.type, word, word, word])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nnhal.hal.ev.abi import EvRunTarget
+from nnhal.hal.ev.descriptors import EvRunTarget
 from nnhal.hal.ev.layout import Block, Layout
 from nnhal.hal.ev.stage import Output, result_shape
 from nnhal.hal.ev.tensor_stage import CommandStage, Conversion, TensorStage

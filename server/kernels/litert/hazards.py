@@ -1,4 +1,8 @@
-"""What each of LiteRT's kernels takes on trust. Given otherwise it aborts, traps, or strays out of bounds."""
+"""What each of LiteRT's kernels takes on trust.
+
+Given otherwise, a kernel strays out of bounds, gives a wrong result, or ends its process without saying
+why. A guard turns that into an error that names the cause, or sends a valid HAL operation to numpy.
+"""
 
 import math
 
@@ -97,7 +101,7 @@ def _compared_scales(call: Call) -> None:
 
 @guard("DIV FLOOR_DIV FLOOR_MOD")
 def _division(call: Call) -> None:
-    """The processor traps on both of these."""
+    """The kernels report a zero divisor obscurely, and trap on an overflow."""
     if call[1].dtype.kind == "i" and call[1].dtype.itemsize >= 4:
         divisor, lowest = call[1].array, np.iinfo(call[1].dtype).min
         require(divisor.all(), "division by zero")
@@ -324,4 +328,3 @@ def _detection(call: Call) -> None:
     require(
         options["max_classes_per_detection"] <= options["num_classes"], "it reports more classes than exist"
     )
-    require(options["max_detections"] * options["max_classes_per_detection"] <= 2**20, "too many detections")

@@ -6,8 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnhal.hal import HalError
-from nnhal.hal.ev import abi
-from nnhal.hal.ev.abi import EvAxis, EvCommand, EvDenseFormat, EvDType, EvHeader, EvLayoutKind, EvTensorDesc
+from nnhal.hal.ev import abi, descriptors
+from nnhal.hal.ev.descriptors import (
+    EvAxis,
+    EvCommand,
+    EvDenseFormat,
+    EvDType,
+    EvHeader,
+    EvLayoutKind,
+    EvTensorDesc,
+)
 
 N, D, H, W, C = list(EvAxis)[1:]
 DENSE = EvTensorDesc.dense(EvDType.FP32, (2, 3, 5), addr=64)
@@ -112,8 +120,8 @@ def test_dense_formats(layout, expected):
 
 
 def test_axis_labels_and_tile_ranks():
-    assert [abi.label_axes(rank) for rank in (2, 4, 6)] == [(W, C), (D, H, W, C), (0, N, D, H, W, C)]
-    assert (abi.label_axes(4, "CHW"), abi.label_axes(2, "HW")) == ((N, C, H, W), (H, W))
-    assert (abi.fit_tile((4,), 3), abi.fit_tile((1, 1, 4, 5), 2)) == ((1, 1, 4), (4, 5))
+    assert [descriptors.label_axes(rank) for rank in (2, 4, 6)] == [(W, C), (D, H, W, C), (0, N, D, H, W, C)]
+    assert (descriptors.label_axes(4, "CHW"), descriptors.label_axes(2, "HW")) == ((N, C, H, W), (H, W))
+    assert (descriptors.fit_tile((4,), 3), descriptors.fit_tile((1, 1, 4, 5), 2)) == ((1, 1, 4), (4, 5))
     with pytest.raises(HalError, match="tile_sizes"):
-        abi.fit_tile((2, 4, 5), 2)
+        descriptors.fit_tile((2, 4, 5), 2)

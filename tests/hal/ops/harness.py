@@ -75,7 +75,7 @@ def run_node(node, fed, *, tuned):
     infer_shapes(node)
     model = to_model(Graph(nodes=[node], inputs=[node.inputs[place] for place in fed], outputs=node.outputs))
     program = compile_model(model, CompileOptions(tuned=tuned, max_tensor_bytes=2**24))
-    return program.instantiate(1, lambda nbytes: None)(arrays, Run())
+    return program.instantiate()(arrays, Run())
 
 
 def assert_outputs(actual, expected, steps=0):

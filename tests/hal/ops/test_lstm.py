@@ -76,7 +76,7 @@ def test_each_request_chooses_the_variant_by_what_it_omits():
         [X, *(cell.pop(name) for name in names), None, None, None, cell.pop("input_bias")],
         **cell,
     )
-    instance = compile_model(model, CompileOptions()).instantiate(1, lambda nbytes: None)
+    instance = compile_model(model, CompileOptions()).instantiate()
     assert_close(instance(arrays, Run())[1:3], step(X, random_cell(())))
     arrays[1] = arrays[5] = arrays[12] = None
     coupled = {name: value for name, value in random_cell(()).items() if name != "input_bias"}

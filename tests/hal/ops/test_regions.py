@@ -70,7 +70,7 @@ def test_no_boxes_flow_through_every_region_operator():
     refined = b.axis_aligned_bbox_transform(boxes, boxes, batches, floats([[4, 4]]))
     pooled, (_, keypoints) = b.roi_pooling(RAMP, boxes, batches, 1, 3), b.heatmap_max_keypoint(aligned, boxes)
     program = compile_model(b.build(pooled, refined, keypoints), CompileOptions())
-    instance = program.instantiate(1, lambda nbytes: None)
+    instance = program.instantiate()
     for count in (0, 1, 0):
         shapes = [array.shape for array in instance([floats([[0, count]])], Run())]
         assert shapes == [(count, 1, 3, 1), (count, 4), (count, 1, 2)]

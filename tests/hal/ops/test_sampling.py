@@ -50,5 +50,5 @@ def test_a_logit_that_is_not_finite_is_never_chosen():
 def test_only_zero_seeds_draw_afresh_even_from_constants(seeds, repeats):
     b = ModelBuilder()
     model = b.build(b.random_multinomial(EVEN, 64, seeds))
-    instance = compile_model(model, CompileOptions()).instantiate(1, lambda nbytes: None)
+    instance = compile_model(model, CompileOptions()).instantiate()
     assert np.array_equal(instance([], Run()), instance([], Run())) == repeats

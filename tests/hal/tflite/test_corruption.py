@@ -15,7 +15,7 @@ from nnhal.server.kernels.contract import Run
 from tests.data import data_file
 from tests.hal.tflite.test_control_flow import accumulate, initialize, loop
 from tests.hal.tflite.test_operators import dense
-from tests.programs import Budget, compiled, fails
+from tests.programs import compiled, fails
 from tests.tflite_files import TfliteFile, random_inputs, sparse
 
 FILES = [
@@ -82,7 +82,7 @@ def check(data):
         run = Run()
         run.loop_timeout = 0.01
         if all(each.shape is not None for each in program.inputs):
-            program.instantiate(1, Budget())(random_inputs(program.inputs, np.random.default_rng(0)), run)
+            program.instantiate()(random_inputs(program.inputs, np.random.default_rng(0)), run)
     except HalError as error:
         if error.status == ErrorStatus.GENERAL_FAILURE:
             raise

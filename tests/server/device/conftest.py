@@ -1,5 +1,7 @@
 """The device with no socket."""
 
+import asyncio
+
 import pytest
 
 from nnhal.hal import PrepareModelConfig
@@ -10,8 +12,8 @@ from nnhal.server.settings import Settings
 
 
 class BareDevice(Device):
-    def origin(self, caller=""):
-        return Origin(self.caller(caller))
+    def origin(self, caller="", client=""):
+        return Origin(self.caller(caller), self.caller(caller).client(client))
 
     async def load(self, network, caller="", **config):
         origin = self.origin(caller)
@@ -30,3 +32,4 @@ async def start():
     yield start
     for device in devices:
         device.close()
+    await asyncio.sleep(0.02)  # in which its processes are reaped

@@ -14,15 +14,15 @@ from nnhal.client import connect, embedded
 from nnhal.hal import HalError, ModelBuilder
 from nnhal.hal.errors import NotFoundError
 from nnhal.server.device.caller import Caller
-from nnhal.server.device.disk_cache import DiskCache
-from nnhal.server.device.ledger import Account, Ledger
-from nnhal.server.device.memory import ModelImage
+from nnhal.server.device.ledger import Account
+from nnhal.server.device.model_image import ModelImage
+from nnhal.server.device.models.disk_cache import DiskCache
 from tests.data import ROOT
 from tests.networks import adder
 from tests.server.specimens import X
 from tests.servers import Served
 
-CALLER = Caller("", Account(Ledger(2**30), 2**30))
+CALLER = Caller("", Account(2**30))
 SIZE = 2**20
 
 
@@ -38,8 +38,8 @@ def image_of(number):
 
 def stored(cache, token):
     digest = cache.find(CALLER, token)
-    image = digest and cache.load(CALLER, digest)
-    return image and bytes(image.view())
+    image = ModelImage(SIZE, CALLER.account)
+    return bytes(image.view()) if digest and cache.load(CALLER, digest, image) else None
 
 
 def kill_writers(folder):

@@ -6,11 +6,9 @@ import pytest
 
 from nnhal.hal import ErrorStatus, ExecutionConfig, HalError, PrepareModelConfig
 from nnhal.server.device.burst import Burst
-from nnhal.server.device.caller import Origin
 from nnhal.server.device.memory import ServerMemory
 from nnhal.server.device.prepared_model import PreparedModel
-from nnhal.server.device.registry import Session
-from tests.networks import adder, heavy, row
+from tests.networks import adder, floats, heavy, row
 
 
 @pytest.fixture
@@ -33,21 +31,25 @@ async def test_many_callers_cause_one_compile(start):
 
 async def test_an_object_keeps_what_it_needs_and_no_more(start, no_collector):
     device = start()
-    origin = device.origin()
-    origin = Origin(origin.caller, device.registry.add(Session(), origin))
+    origin = device.registry.open_session(device.origin())
     model = device.registry.add(await device.load(adder()), origin)
     burst = device.registry.add(
         Burst(device.registry.get(PreparedModel, model, origin.caller), stateful=False), origin
     )
     device.registry.release(model, origin.caller)
-    job = await device.registry.get(Burst, burst, origin.caller).model.run(
-        [row(1)], ExecutionConfig(), math.inf
+    model = device.registry.get(Burst, burst, origin.caller).model
+    job = model.job(
+        origin.client, model.loaded.own_profile(), [row(1).tobytes()], ExecutionConfig(), math.inf
     )
-    assert job.outputs[0].tolist() == [[2] * 4]
-    del job
+    await model.run(job)
+    assert floats(job.outputs[0]) == [2] * 4
+    del job, model
     device.registry.release(origin.session, origin.caller)
     await asyncio.sleep(0.05)
-    assert (device.registry.census(), origin.caller.objects, device.ledger.used) == ({}, 0, 0)
+    assert (device.registry.census(), origin.caller.objects, device.engines.workers) == ({}, 0, set())
+    while device.engines.loaders.all:  # an empty one waits a little for another model
+        await asyncio.sleep(0.05)
+    assert device.ledger.used == 0
 
 
 async def test_objects_outside_a_session_expire_when_idle(start):
@@ -78,4 +80,4 @@ async def test_the_memory_cache_has_a_budget(start):
     device = start(memory_cache_mb=0)
     await device.load(heavy(1), cache_token=b"t" * 32)
     await asyncio.sleep(0.05)
-    assert device.ledger.used == 0
+    assert [loader.models for loader in device.engines.loaders.all] == [{}]

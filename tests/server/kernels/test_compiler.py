@@ -1,4 +1,9 @@
+import contextlib
+import dataclasses
+import os
 import pickle
+import subprocess
+import sys
 import tracemalloc
 import warnings
 
@@ -7,10 +12,11 @@ import pytest
 
 from nnhal.hal import ModelBuilder
 from nnhal.hal.ops import find_operator
-from nnhal.server.kernels import planner
 from nnhal.server.kernels.compiler import supported_extensions, supported_operations
-from nnhal.server.kernels.contract import CompileOptions, Run
-from tests.programs import Budget, compiled, engines, execute, fails
+from nnhal.server.kernels.contract import CompileOptions, ModelInfo, Run
+from nnhal.server.kernels.shape_cache import ShapeCache
+from tests.data import ROOT
+from tests.programs import compiled, engines, execute, fails
 
 
 def ones(*shape):
@@ -30,24 +36,60 @@ def of_one_input(shape, make):
 
 
 def test_a_model_of_one_segment_runs_unwrapped():
-    program, budget = compiled(dense(1)), Budget()
-    instance = program.instantiate(1, budget)
+    program = compiled(dense(1))
+    instance = program.instantiate()
     assert engines(program) == [("litert", "FULLY_CONNECTED", "SOFTMAX")]
-    assert program.steady
+    assert program.predictable
     assert instance.__module__.startswith("nnhal.server.kernels.litert")
-    assert budget.used > 0
-    del instance
-    assert budget.used == 0
 
 
-@pytest.mark.parametrize(("batch", "tuned"), [(1, True), (1, False), (None, False)])
-def test_weights_are_pickled_once(batch, tuned):
-    program, buffers = compiled(dense(batch, 512), tuned=tuned), []
-    in_band = len(pickle.dumps(program, 5, buffer_callback=buffers.append))
-    assert 2**20 < in_band + sum(buffer.raw().nbytes for buffer in buffers) < 1.1 * 2**20
-    assert program.nbytes > 2**20
-    if not tuned:  # LiteRT loads only `bytes`, which cannot go out of band
-        assert in_band < 2**14
+def test_the_info_is_small_and_can_be_read_without_the_compiler():
+    info = compiled(dense(None, 512)).info
+    assert type(info) is ModelInfo
+    pickled = pickle.dumps(info)
+    assert len(pickled) < 2**12
+    assert dataclasses.asdict(pickle.loads(pickled)) == dataclasses.asdict(info)
+    script = """if True:
+        import pickle, sys
+        assert pickle.load(sys.stdin.buffer).predictable
+        assert not {"nnhal.server.kernels.compiler", "ai_edge_litert", "onnxruntime"} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", script], input=pickled, check=True)
+
+
+FORKED = """
+import os, sys
+import numpy as np
+from nnhal.server.kernels.compiler import load_runtimes
+
+load_runtimes()
+assert {"ai_edge_litert", "onnxruntime"} <= set(sys.modules) and not {"numba", "cv2"} & set(sys.modules)
+assert len(os.listdir("/proc/self/task")) == 1
+
+from tests.server.kernels.test_compiler import Run, compiled, dense, ones
+from tests.server.kernels.test_onnx import imported, matmul
+
+instances = [compiled(model).instantiate() for model in (dense(None, 512), imported(matmul()))]
+run_all = lambda: [each([ones(3, 512)], Run())[0].tolist() for each in instances]
+expected = run_all()
+assert len(os.listdir("/proc/self/task")) == 1
+if not os.fork():
+    os._exit(run_all() != expected)
+assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_loading_starts_no_thread_and_instances_survive_a_fork():
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, "-c", FORKED], env=environment, cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("batch", [1, None])
+def test_a_model_says_whether_it_is_random(batch):
+    sampler = of_one_input((batch, 4), lambda b, x: b.random_multinomial(b.relu(x), 2, [0, 0]))
+    assert compiled(sampler).random
+    assert not compiled(dense(batch)).random
 
 
 def test_numpy_takes_what_an_engine_will_not():
@@ -69,39 +111,49 @@ def test_constants_are_folded_without_splitting_a_segment():
 def test_folding_does_not_inflate_a_model():
     program = compiled(of_one_input((1,), lambda b, x: b.add(x, b.fill([2**26], 1.0))), tuned=False)
     assert engines(program) == [("numpy", "FILL", "ADD")]
-    assert program.nbytes < 2**16
 
 
-def test_open_shapes_reach_litert_and_are_kept_within_bounds():
-    program, budget = compiled(dense(None)), Budget()
+class Counted(Run):
+    compilations = 0
+
+    @contextlib.contextmanager
+    def compiling(self):
+        yield
+        self.compilations += 1
+
+
+def compilations(instance, batches):
+    run = Counted()
+    for batch in batches:
+        np.testing.assert_allclose(instance([ones(batch, 4)], run)[0], ones(batch, 4) / 4)
+    return run.compilations
+
+
+def test_a_batch_of_one_is_compiled_at_preparation_and_other_shapes_once():
+    program = compiled(dense(None))
     assert engines(program) == [("litert", "FULLY_CONNECTED", "SOFTMAX")]
-    assert program.steady
-    instance = program.instantiate(1, budget)
-    for batch in range(3 * planner.MAX_SPECIALIZATIONS):
-        np.testing.assert_allclose(instance([ones(batch, 4)], Run())[0], ones(batch, 4) / 4)
-    assert len(budget.claims) == 1 + planner.MAX_SPECIALIZATIONS
+    assert program.predictable
+    instance = program.instantiate()
+    assert compilations(instance, [1]) == 0
+    assert compilations(instance, [*range(20)] * 2) == 19
 
 
-def test_a_batch_of_one_is_compiled_at_preparation_and_other_shapes_once(monkeypatch):
-    program, placed, place = compiled(dense(None)), [], planner.place
-    monkeypatch.setattr(
-        planner, "place", lambda *a, **k: placed.append(a[0].inputs[0].shape) or place(*a, **k)
-    )
-    instances = [program.instantiate(1, Budget()) for _ in range(2)]
-    for instance in instances:
-        for batch in (1, 5):
-            instance([ones(batch, 4)], Run())
-    assert placed == [(5, 4)]
+def test_models_share_one_cache_of_shapes_and_the_oldest_gives_way():
+    cache = ShapeCache(2**30)
+    first, second = (compiled(dense(None)).instantiate(shapes=cache) for _ in range(2))
+    compilations(first, [2])
+    cache.limit_bytes = cache.nbytes * 5 // 2
+    assert compilations(second, [2]) == 1
+    assert compilations(first, [2, 3, 2, 3]) == 1
+    assert compilations(second, [1, 2]) == 1
+    assert cache.nbytes <= cache.limit_bytes
+    del first, second
+    assert cache.nbytes == 0
 
 
-def test_old_shapes_make_room_for_a_new_one():
-    budget = Budget()
-    instance = compiled(dense(None)).instantiate(1, budget)
-    budget.limit = budget.used * 3 // 2
-    assert instance([ones(2, 4)], Run())[0].shape == (2, 4)
-    with fails("RESOURCE_EXHAUSTED_TRANSIENT"):
-        instance([ones(2**16, 4)], Run())
-    assert instance([ones(3, 4)], Run())[0].shape == (3, 4)
+def test_the_shape_in_use_stays_in_a_cache_that_is_too_small():
+    instance = compiled(dense(None)).instantiate(shapes=ShapeCache(0))
+    assert compilations(instance, [2, 2, 1, 2, 3, 2]) == 3
 
 
 def test_open_rank_and_shapes_that_depend_on_data(device):
@@ -158,21 +210,13 @@ def test_limits_hold_for_shapes_that_come_at_run_time():
     with fails("RESOURCE_EXHAUSTED_PERSISTENT", "TILE"):
         execute(of_one_input((None,), lambda b, x: b.tile(x, [2**20])), ones(2**20))
 
-    budget = Budget(2**24)
-    instance = compiled(fill).instantiate(1, budget)
-    [held] = instance([np.int32([3, 2**20])], Run())
-    with fails("RESOURCE_EXHAUSTED_TRANSIENT", "FILL"):
-        instance([np.int32([3, 2**20])], Run())
-    del held
-    assert instance([np.int32([3, 2**20])], Run())[0].shape == (3, 2**20)
-
 
 def test_intermediates_are_freed_after_their_last_use():
     b = ModelBuilder()
     y = b.input("x", (2**18,))
     for _ in range(40):
         y = b.neg(y)
-    instance, x = compiled(b.build(y), tuned=False).instantiate(1, Budget()), ones(2**18)
+    instance, x = compiled(b.build(y), tuned=False).instantiate(), ones(2**18)
     tracemalloc.start()
     instance([x], Run())
     peak = tracemalloc.get_traced_memory()[1]
@@ -180,12 +224,11 @@ def test_intermediates_are_freed_after_their_last_use():
     assert peak < 2.5 * x.nbytes
 
 
-def test_outputs_share_no_memory_with_inputs():
+def test_outputs_are_contiguous():
     b = ModelBuilder()
-    x, data = b.input("x", (2, 3)), ones(2, 3)
-    for output in execute(b.build(x, b.reshape(x, [6]), b.transpose(x, [1, 0])), data, tuned=False):
-        assert output.flags.c_contiguous
-        assert not np.shares_memory(output, data)
+    x = b.input("x", (2, 3))
+    outputs = execute(b.build(x, b.reshape(x, [6]), b.transpose(x, [1, 0])), ones(2, 3), tuned=False)
+    assert all(output.flags.c_contiguous for output in outputs)
 
 
 def test_a_kernel_neither_warns_nor_leaks_an_exception(monkeypatch):
@@ -197,11 +240,11 @@ def test_a_kernel_neither_warns_nor_leaks_an_exception(monkeypatch):
         execute(model, ones(1), tuned=False)
 
 
-@pytest.mark.parametrize("state", [{"aborted": True}, {"deadline": 0}])
-def test_a_plan_stops_when_it_is_no_longer_wanted(state):
-    vars(run := Run()).update(state)
+def test_a_plan_stops_at_its_deadline():
+    run = Run()
+    run.deadline = 0
     with fails("MISSED_DEADLINE_TRANSIENT"):
-        compiled(dense(1), tuned=False).instantiate(1, Budget())([ones(1, 4)], run)
+        compiled(dense(1), tuned=False).instantiate()([ones(1, 4)], run)
 
 
 def test_extensions_are_listed():

@@ -7,7 +7,7 @@ from nnhal.hal.graph.validation import resolve
 from nnhal.hal.ops.control import IF
 from nnhal.hal.tensor import TensorInfo
 from nnhal.server.kernels.contract import Run
-from tests.programs import Budget, compiled, engines, execute, fails
+from tests.programs import compiled, engines, execute, fails
 
 
 def collatz():
@@ -87,13 +87,14 @@ def test_state_belongs_to_the_run_and_survives_a_failure():
     total = b.state([10.0])
     b.set_state(total, b.add(total, b.gather([1.0, 2.0], b.input("index", (1,), "int32"))))
     program = compiled(b.build(total))
-    instance, carried = program.instantiate(1, Budget()), Run()
+    instance, carried = program.instantiate(), Run()
     carried.state = []
 
     def step(index, run):
         return instance([np.int32([index])], run)[0].item()
 
     assert program.stateful
+    assert program.state_dtypes == [np.float32]
     assert [step(1, carried), step(0, Run()), step(0, carried)] == [10, 10, 12]
     with fails("INVALID_ARGUMENT"):
         step(2, carried)

@@ -1,7 +1,6 @@
 import os
 import random
-import threading
-import time
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -17,11 +16,15 @@ from nnhal.hal.onnx.importer import import_onnx
 from nnhal.hal.ops.onnx import ONNX_MODEL, OnnxOperation
 from nnhal.hal.tensor import TensorInfo
 from nnhal.server.kernels.contract import Run
-from tests.onnx_models import external, onnx_model, saved, tensor
-from tests.programs import Budget, compiled, engines, execute, fails
+from tests.onnx_models import external, onnx_model, onnxruntime, saved, tensor
+from tests.programs import compiled, engines, execute, fails
 
 WEIGHTS = np.arange(2048, dtype=np.float32)
 ROW = tensor("y", "float32", [2048])
+
+
+def imported(model):
+    return import_onnx(model.SerializeToString(), path=Path("model.onnx"))
 
 
 def matmul():
@@ -198,34 +201,40 @@ def test_a_deadline_frees_the_worker(device, tmp_path):
     assert model.run(np.array(3), timeout=30)[0] == 2
 
 
-def test_an_interrupt_stops_a_run_and_not_the_next(tmp_path):
-    model = counting_loop()
-    instance, run, interrupts = (
-        compiled(Model.load(saved(model, tmp_path))).instantiate(1, Budget()),
-        Run(),
-        [],
-    )
+def drawing(op_type, inputs=("x",), **attributes):
+    node = helper.make_node(op_type, inputs, ["y"], **attributes)
+    constants = [from_array(WEIGHTS, "x"), from_array(np.array(True), "training")]
+    return onnx_model([node], [], [ROW], initializer=constants)
 
-    def abort():
-        while not run.interrupt:
-            time.sleep(0.001)
-        time.sleep(0.02)
-        interrupts.append(run.interrupt)
-        run.aborted = True
-        run.interrupt()
 
-    threading.Thread(target=abort, daemon=True).start()
-    with fails("MISSED_DEADLINE_TRANSIENT"):
-        instance([np.array(10**8)], run)
-    interrupts[0]()
-    assert instance([np.array(3)], Run())[0] == 2
+def test_a_model_says_whether_it_is_random_or_loops():
+    def traits(model):
+        program = compiled(imported(model))
+        return program.random, program.native_loops
+
+    branch = drawing("RandomUniform", [], shape=[2048]).graph
+    branch.output[0].name = branch.node[0].output[0] = "drawn"
+    del branch.initializer[:]
+    assert traits(matmul()) == traits(drawing("Dropout")) == (False, False)
+    assert traits(drawing("Dropout", ["x", "", "training"])) == (True, False)
+    assert traits(drawing("If", ["training"], then_branch=branch, else_branch=branch)) == (True, False)
+    assert traits(counting_loop()) == (False, True)
+
+
+def test_a_model_loads_once_for_its_first_instance_and_others_draw_their_own_numbers(monkeypatch):
+    loads, load = [], onnxruntime.InferenceSession
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *a, **k: loads.append(1) or load(*a, **k))
+    program = compiled(imported(drawing("RandomNormalLike")))
+    first = program.instantiate()
+    assert len(loads) == 1
+    assert not np.array_equal(first([], Run())[0], program.instantiate()([], Run())[0])
 
 
 def test_a_run_is_held_to_the_memory_limit(tmp_path):
     node = helper.make_node("ConstantOfShape", ["shape"], ["y"])
     model = onnx_model([node], [tensor("shape", "int64", [1])], [tensor("y", "float32", ["n"])])
     model = Model.load(saved(model, tmp_path))
-    tight, roomy = (compiled(model, max_instance_bytes=n).instantiate(1, Budget()) for n in (2**22, 2**30))
+    tight, roomy = (compiled(model, max_instance_bytes=n).instantiate() for n in (2**22, 2**30))
     with fails("RESOURCE_EXHAUSTED_PERSISTENT"):
         tight([np.array([2**21])], Run())
     assert tight([np.array([4])], Run())[0].shape == (4,)

@@ -26,7 +26,7 @@ from nnhal.hal import HalError, ModelBuilder, Priority
 from nnhal.protos.kserve import inference_pb2 as pb
 from nnhal.protos.kserve.datatypes import DATATYPES
 from nnhal.protos.kserve.inference_pb2_grpc import GRPCInferenceServiceStub
-from nnhal.server.rpc.kserve_calls import priority_of
+from nnhal.server.rpc.kserve.request import priority_of
 from tests.servers import Served, eventually
 
 A = np.array([[1, 5, 3]], np.float32)

@@ -6,7 +6,6 @@ import numpy as np
 
 from nnhal.hal import HalError
 from nnhal.server.kernels.contract import Run
-from tests.programs import Budget
 
 # The rows of each request. Stacks are as tall as the axes of random graphs, so that mix-ups run.
 STACKS = [(1, 1), (2, 1), (1, 2, 1)]
@@ -19,7 +18,7 @@ class Stacking(enum.Enum):
 
 
 def runner(program):
-    instance = program.instantiate(1, Budget())
+    instance = program.instantiate()
 
     def run(inputs):
         try:

@@ -8,7 +8,7 @@ from nnhal.server.kernels.contract import CompileOptions, Run
 
 
 def instantiate(model):
-    instance = compile_model(model, CompileOptions()).instantiate(1, lambda nbytes: None)
+    instance = compile_model(model, CompileOptions()).instantiate()
     return lambda *inputs: instance(inputs, Run())
 
 

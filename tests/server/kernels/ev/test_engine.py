@@ -6,11 +6,10 @@ import cv2
 import numpy as np
 import pytest
 
-from nnhal.hal import ErrorStatus, HalError, ModelBuilder
-from nnhal.server.kernels.compiler import compile_model
-from nnhal.server.kernels.contract import CompileOptions, Run
+from nnhal.hal import HalError, ModelBuilder
 from nnhal.server.kernels.ev import jit
 from tests.data import ROOT
+from tests.programs import execute, fails
 from tests.server.kernels.ev.running import instantiate, run_op
 
 
@@ -54,19 +53,14 @@ def test_results_are_never_overwritten():
     assert [np.unique(each).tolist() for each in results] == [[1], [2]]
 
 
-def test_sizes_that_only_an_execution_knows_are_claimed_first():
-    def reserve(nbytes):
-        if nbytes > 2**20:
-            raise HalError(ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT, "over budget")
-
+def test_sizes_that_only_an_execution_knows_are_held_to_the_limit():
     image = cv2.imencode(".png", np.zeros((1000, 1000), np.uint8))[1]
     sparse = {"tile_sizes": (1,), "tile_align_bytes": 2**16}
     for name, data, attributes in [("image.decode", image, {}), ("ev.tessellate", image[:100], sparse)]:
         builder = ModelBuilder()
         model = builder.build(builder.op(name, builder.input("x", (None,), "uint8"), **attributes))
-        instance = compile_model(model, CompileOptions()).instantiate(1, reserve)
-        with pytest.raises(HalError, match="over budget"):
-            instance([data], Run())
+        with fails("RESOURCE_EXHAUSTED_PERSISTENT", "the limit is 1,048,576"):
+            execute(model, data, max_tensor_bytes=2**20)
 
 
 def test_a_cache_folder_that_others_may_write_is_passed_over(monkeypatch, tmp_path):

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 from nnhal.hal import ErrorStatus, HalError, ModelBuilder
 from nnhal.hal.ev import EvCommand, EvDType, EvLayoutKind, EvOpType, EvRunTarget, EvTensorDesc, EvTiledFlags
-from nnhal.hal.ev.abi import label_axes
+from nnhal.hal.ev.descriptors import label_axes
 from tests.server.kernels.ev.running import instantiate, raw, run_op
 
 ENCODINGS = ["COMPACT_CHANNELS", "PADDED_HWC_C16", "CBLOCK16"]

@@ -107,5 +107,5 @@ def run_call(call, at_run_time=()):
     node = Call(call.builtin, inputs, outputs, call.options, call.intermediates).as_generic()
     fed = [position for position in at_run_time if inputs[position]]
     graph = Graph(nodes=[node], inputs=[inputs[position] for position in fed], outputs=outputs)
-    instance = compile_model(to_model(graph), CompileOptions()).instantiate(1, lambda nbytes: None)
+    instance = compile_model(to_model(graph), CompileOptions(max_tensor_bytes=2**26)).instantiate()
     return instance([call[position].data for position in fed], Run())

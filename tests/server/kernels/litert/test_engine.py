@@ -13,7 +13,7 @@ from nnhal.hal.tflite.builtins import BUILTINS
 from nnhal.hal.tflite.calls import call, constant, like
 from nnhal.server.kernels.contract import Run
 from tests.data import ROOT
-from tests.programs import Budget, compiled, fails
+from tests.programs import compiled, fails
 from tests.server.kernels.litert.random_calls import random_call, run_call
 
 LOWEST = -(2**31)
@@ -30,7 +30,7 @@ def rectifier():
 
 
 COARSE = constant([1], np.uint8, Quantization(2.0, 0))
-FATAL = [
+HAZARDS = [
     (generic("FLOOR_MOD", [constant([LOWEST]), constant([-1])]), "overflows"),
     (generic("FLOOR_DIV", [constant([LOWEST]), constant([-1])]), "overflows"),
     (generic("DIV", [constant([1, LOWEST]), constant([-1])]), "overflows"),
@@ -45,16 +45,14 @@ FATAL = [
     ),
     (generic("TRANSPOSE", [ROWS, constant([1, 1])]), "not a permutation"),
     (generic("SPARSE_TO_DENSE", [constant([10**9]), constant([4]), constant([1]), constant(0)]), "outside"),
-    (generic("FILL", [constant([40000, 40000]), constant(1)]), "the limit is"),
-    (generic("RANGE", [constant(0), constant(2**31 - 1), constant(1)]), "the limit is"),
     (generic("BROADCAST_ARGS", [constant([2]), constant([3])]), "do not broadcast"),
     (generic("MAX_POOL_2D", [constant(np.ones((1, 2, 2, 1)), np.float32)]), "stride_w must be 1 to"),
 ]
 
 
 @pytest.mark.parametrize("late", [False, True])
-@pytest.mark.parametrize(("use", "message"), FATAL, ids=[use.builtin.name for use, _ in FATAL])
-def test_what_would_kill_the_process_is_an_error(use, message, late):
+@pytest.mark.parametrize(("use", "message"), HAZARDS, ids=[use.builtin.name for use, _ in HAZARDS])
+def test_what_a_kernel_takes_on_trust_is_an_error_with_a_cause(use, message, late):
     with fails("INVALID_ARGUMENT", message):
         run_call(use, range(len(use.inputs) * late))
 
@@ -126,7 +124,7 @@ def test_rare_operands_that_would_crash_litert_are_refused(name, seed):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_results_are_never_written_again_and_inputs_may_be_unaligned(threads):
-    instance = compiled(rectifier()).instantiate(threads, Budget())
+    instance = compiled(rectifier()).instantiate(threads)
     unaligned = np.frombuffer(b"\0" + np.float32([3, -1]).tobytes(), np.float32, offset=1)
     [first], [second] = instance([unaligned], Run()), instance([np.float32([-5, 7])], Run())
     assert (first.tolist(), second.tolist()) == ([3, 0], [0, 7])
@@ -134,13 +132,61 @@ def test_results_are_never_written_again_and_inputs_may_be_unaligned(threads):
         instance([None], Run())
 
 
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_an_error_carries_only_its_own_text(outputs):
+    b = ModelBuilder()
+    rows = b.gather(np.ones((3, 2), np.float32), b.input("index", (1,), "int32"))
+    program = compiled(b.build(*[rows, b.neg(rows)][:outputs]))
+
+    def message(instance, index):
+        with pytest.raises(HalError) as raised:
+            instance([np.int32([index])], Run())
+        return raised.value.message
+
+    used = program.instantiate()
+    for index in (-1, 7, 7, -1):
+        assert message(used, index) == message(program.instantiate(), index)
+    assert message(used, 7).count("out of bounds") == 1
+
+
+@pytest.mark.parametrize("shape", [(2,), (None,)])
+def test_a_model_says_whether_it_is_random(shape):
+    x = like(constant([0]), shape)
+    for name, dtype in [("RANDOM_UNIFORM", np.float32), ("NEG", np.int32)]:
+        node = generic(name, [x], dtype).as_generic()
+        program = compiled(to_model(Graph(nodes=[node], inputs=[x], outputs=node.outputs)))
+        assert program.random == (name != "NEG")
+
+
+FORKS = """
+import os
+from tests.server.kernels.litert.test_engine import *
+
+node = generic("RANDOM_UNIFORM", [constant([2, 4])], np.float32).as_generic()
+program = compiled(to_model(Graph(nodes=[node], outputs=node.outputs)))
+assert program.outputs[0].shape == (2, 4)
+instance = program.instantiate()
+for _ in range(2):
+    if not os.fork():
+        for _ in range(2):
+            print(instance([], Run())[0].tolist(), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+
+
+def test_forks_draw_their_own_numbers():
+    lines = subprocess.check_output([sys.executable, "-c", FORKS], cwd=ROOT).splitlines()
+    assert len(set(lines)) == 4
+
+
 def test_the_runtime_loads_on_first_use_and_says_nothing():
     script = """if True:
         import sys
-        from tests.server.kernels.litert.test_engine import Budget, compiled, rectifier
+        from tests.server.kernels.litert.test_engine import compiled, rectifier
         program = compiled(rectifier())
         assert "ai_edge_litert" not in sys.modules
-        program.instantiate(1, Budget())
+        program.instantiate()
         assert "ai_edge_litert" in sys.modules
     """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)

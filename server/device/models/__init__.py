@@ -1,0 +1,1 @@
+"""Models: their store, their cache on disk, and those that are served by name."""

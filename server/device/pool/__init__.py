@@ -1,0 +1,1 @@
+"""The front's side of the engine processes: starting, measuring, stopping and replacing them."""

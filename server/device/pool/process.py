@@ -1,0 +1,251 @@
+"""What every engine process is to the front: a child of a parent, with memory on the ledger."""
+
+import asyncio
+import collections
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import psutil
+
+from nnhal.hal import HalError
+from nnhal.server.device.ledger import Account
+from nnhal.server.engine.messages import LENGTH, Forked, Reap, Request
+from nnhal.server.process import host
+from nnhal.server.settings import MB, Settings
+
+# Page tables, and inherited pages that the child has since copied. Neither shows as growth.
+_FORK_BYTES = 4 * MB
+_CAUSE_SECONDS = 1.0  # how long to wait for a busy parent to tell how its child ended
+_SECRETS = ("NNHAL_TOKEN", "NNHAL_TLS")
+
+
+class GoneError(Exception):
+    """The process ended before it answered."""
+
+
+class Ending(NamedTuple):
+    code: int | None  # negative for a signal
+
+    @property
+    def came_from_outside(self) -> bool:
+        """No fault of a runtime raises these: they are an operator's, or the kernel's when memory is out."""
+        return self.code in (-signal.SIGKILL, -signal.SIGTERM)
+
+    def __str__(self) -> str:
+        if self.code is None:
+            return "cause unknown"
+        return (
+            signal.Signals(-self.code).name if -signal.SIGSYS <= self.code < 0 else f"exit code {self.code}"
+        )
+
+
+class EngineProcess:
+    """It exists here before it is forked, so that work can be queued for it meanwhile."""
+
+    def __init__(self, account: Account) -> None:
+        self.account = account
+        self.lease = account.charge(_FORK_BYTES)
+        self.alive = True
+        self.busy_since = 0.0  # 0 while it is idle
+        self.idle_since = time.monotonic()
+        self.parent: Parent | None = None
+        self.channel, self.child_channel = socket.socketpair()
+        self.channel.setblocking(False)
+        self.on_end: Callable[[], None] = lambda: None
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self.channel.fileno(), self._readable)
+        self._process: psutil.Process | None = None
+        self._inherited_bytes = 0
+        self._bytes_when_idle = 0
+        self._reaping: asyncio.Task[Ending] | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @property
+    def growth(self) -> int:
+        """Since it was last idle."""
+        return self.lease.nbytes - self._bytes_when_idle
+
+    async def fork_from(self, parent: "Parent", request: Request, descriptors: Sequence[int] = ()) -> None:
+        """Not to be cancelled, or the child would never be reaped."""
+        try:
+            self.born(parent, await parent.ask(request, [self.child_channel.fileno(), *descriptors]))
+        except BaseException:
+            self.kill()
+            raise
+        finally:
+            self.child_channel.close()
+
+    def born(self, parent: "Parent | None", forked: Forked) -> None:
+        self.parent, self._inherited_bytes = parent, forked.inherited_bytes
+        self._process = psutil.Process(forked.pid)
+        self.child_channel.close()
+        if not self.alive:
+            self._reap_soon()
+
+    def measure(self) -> None:
+        if self._process and self.alive:
+            with contextlib.suppress(psutil.Error):
+                own = max(host.private_bytes(self._process) - self._inherited_bytes, 0)
+                self.lease.add(own + self._shared_bytes() + _FORK_BYTES - self.lease.nbytes)
+
+    def resume_if_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            if self._process and self._process.status() == psutil.STATUS_STOPPED:
+                self._process.resume()
+                return True
+        return False
+
+    def kill(self) -> None:
+        if self.alive:
+            self.alive = False
+            self.lease.release()
+            self._loop.remove_reader(self.channel.fileno())
+            self._close()
+            if self._process:
+                self._reap_soon()
+            on_end, self.on_end = self.on_end, lambda: None
+            on_end()
+
+    async def ending(self) -> Ending:
+        """How it ended, once it has."""
+        if self._reaping and (await asyncio.wait([self._reaping], timeout=_CAUSE_SECONDS))[0]:
+            return self._reaping.result()
+        return Ending(None)
+
+    def _begin_work(self) -> None:
+        self.busy_since, self._bytes_when_idle = time.monotonic(), self.lease.nbytes
+
+    def _end_work(self) -> None:
+        self.busy_since, self.idle_since = 0.0, time.monotonic()
+
+    def _readable(self) -> None:
+        raise NotImplementedError
+
+    def _shared_bytes(self) -> int:
+        return 0
+
+    def _close(self) -> None:
+        self.channel.close()
+
+    def _reap_soon(self) -> None:
+        assert self._process
+        with contextlib.suppress(psutil.Error):
+            self._process.kill()
+        self._reaping = in_background(self._reap(self._process.pid))
+
+    async def _reap(self, pid: int) -> Ending:
+        if parent := self.parent:
+            with contextlib.suppress(GoneError):
+                return Ending(await parent.ask(Reap(pid)))
+            await parent.ending()  # after which its children are ours
+        with contextlib.suppress(ChildProcessError):
+            return Ending(os.waitstatus_to_exitcode((await asyncio.to_thread(os.waitpid, pid, 0))[1]))
+        return Ending(None)
+
+
+class Parent(EngineProcess):
+    """The fork server or a loader. It answers one request at a time."""
+
+    def __init__(self, account: Account, on_work: Callable[[EngineProcess], None]) -> None:
+        super().__init__(account)
+        self._on_work = on_work
+        self._requests: collections.deque[tuple[Request, Sequence[int], asyncio.Future[Any]]] = (
+            collections.deque()
+        )
+        self._reply = bytearray()
+
+    def ask(self, request: Request, descriptors: Sequence[int] = ()) -> "asyncio.Future[Any]":
+        """The descriptors must stay open until it is answered. A HalError in reply is raised."""
+        future = self._loop.create_future()
+        if not self.alive:
+            future.set_exception(GoneError())
+        else:
+            self._requests.append((request, descriptors, future))
+            if not self.busy_since:
+                self._send_next()
+        return future
+
+    def _send_next(self) -> None:
+        request, descriptors, _ = self._requests[0]
+        self._begin_work()
+        self._on_work(self)
+        try:
+            socket.send_fds(self.channel, [pickle.dumps(request)], descriptors)
+        except OSError:
+            self.kill()
+
+    def _readable(self) -> None:
+        try:
+            data = self.channel.recv(2**18)
+        except ConnectionError:
+            data = b""
+        if not data:
+            return self.kill()
+        self._reply += data
+        if (
+            len(self._reply) >= LENGTH.size
+            and len(self._reply) >= LENGTH.size + LENGTH.unpack_from(self._reply)[0]
+        ):
+            reply, self._reply = pickle.loads(self._reply[LENGTH.size :]), bytearray()
+            _, _, future = self._requests.popleft()
+            if not future.done():
+                future.set_exception(reply) if isinstance(reply, HalError) else future.set_result(reply)
+            self._end_work()
+            if self._requests:
+                self._send_next()
+        return None
+
+    def _close(self) -> None:
+        super()._close()
+        while self._requests:
+            if not (future := self._requests.popleft()[2]).done():
+                future.set_exception(GoneError())
+
+
+class ForkServer(Parent):
+    """All engine processes are in its process group, and end when it or the front does."""
+
+    def __init__(self, settings: Settings, on_work: Callable[[EngineProcess], None]) -> None:
+        super().__init__(Account(sys.maxsize), on_work)  # like the front's own code, it is not on the ledger
+        channel = self.child_channel.fileno()
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}
+        module = ["-m", "nnhal.server.engine.fork_server"]
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", *module, str(channel), settings.log_level, settings.log_format],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[channel],
+            env=environment | {"OPENBLAS_NUM_THREADS": "1"},  # a pool's threads would not survive a fork
+            process_group=0,
+        )
+        self.born(None, Forked(self._child.pid, 0))
+
+    def _close(self) -> None:
+        super()._close()
+        with contextlib.suppress(OSError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+        self._child.communicate()
+
+    async def _reap(self, pid: int) -> Ending:
+        return Ending(self._child.returncode)
+
+
+_background: set[asyncio.Task[Any]] = set()
+
+
+def in_background(work: Any) -> asyncio.Task[Any]:
+    """The event loop alone would not keep the task alive."""
+    _background.add(task := asyncio.create_task(work))
+    task.add_done_callback(_background.discard)
+    return task

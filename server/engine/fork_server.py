@@ -1,0 +1,25 @@
+"""The fork server: it imports the runtimes once, so that every other engine process starts with them."""
+
+import gc
+import socket
+import sys
+
+from nnhal.server.engine.loader import Loader
+from nnhal.server.kernels.compiler import load_runtimes
+from nnhal.server.process import tuning
+from nnhal.server.process.logs import configure_logs
+
+
+def main(channel: str, log_level: str, log_format: str) -> None:
+    tuning.end_group_with(sys.stdin.fileno())
+    configure_logs(log_level, log_format)
+    gc.disable()  # collecting while a large graph is being built takes a third of the time
+    load_runtimes()
+    tuning.yield_to_front()
+    gc.freeze()
+    tuning.trim_heap()
+    Loader(socket.socket(fileno=int(channel)), memory_limit=0).serve()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""The Open Inference (KServe v2) protocol, which Triton's clients speak."""
