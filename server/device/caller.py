@@ -53,6 +53,7 @@ class Origin:
     client: Client
     session: str = ""
     deadline: float = math.inf  # the transport's, on time.monotonic
+    peer: str = ""  # the connection's far end as gRPC writes it, if the call has no session
 
     def deadline_after(self, remaining_ns: int) -> float:
         return min(self.deadline, time.monotonic() + seconds(remaining_ns, "the deadline"))

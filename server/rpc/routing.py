@@ -202,7 +202,8 @@ class Router:
                     raise HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
                 deadline = math.inf if remaining is None else started + remaining
                 session = metadata.get(SESSION_KEY, "")
-                origin = Origin(caller, caller.client(session or context.peer()), session, deadline)
+                peer = "" if session else context.peer()
+                origin = Origin(caller, caller.client(session or peer), session, deadline, peer)
                 traffic.calls += 1
                 self.calls_in_flight += brief
                 try:
