@@ -82,6 +82,7 @@ class Server:
         named = find_named_models(settings)
         self._kserve.catalog.versions = {name: version_of(name, path) for name, path in named.items()}
         self.address = self._bind(self._grpc, settings.listen, self._access.credentials())
+        self._kserve.listening_on(self.address)
         if settings.health_listen:
             await self._serve_probes(_on_loopback(settings.health_listen))
         if settings.metrics_listen:

@@ -10,12 +10,15 @@ from nnhal.server.device.caller import Caller
 from nnhal.server.device.device import Device
 from nnhal.server.device.prepared_model import PreparedModel
 from nnhal.server.rpc.kserve.request import KServeRequest, priority_of
+from nnhal.server.rpc.kserve.shared_memory import Regions
 
 _MOST_REQUESTS = 1024
 _LONGEST_REQUEST = 4096
 
 
 class Catalog:
+    regions: Regions  # set once the port is bound
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self.versions: dict[str, str] = {}
@@ -34,25 +37,25 @@ class Catalog:
         self, request: pb.ModelInferRequest, data: list[Bytes], caller: Caller
     ) -> tuple[KServeRequest, Sequence[Bytes]]:
         """Strips the request of its id and data. What is left is checked only the first time it is seen."""
-        if not data:
-            checked = self._check(request, caller)
-            return checked, checked.typed_data(request)
-        request.ClearField("raw_input_contents")
+        if data:
+            request.ClearField("raw_input_contents")
+        elif any(tensor.HasField("contents") for tensor in request.inputs):
+            typed = self._check(request, caller)
+            return typed, typed.typed_data(request)
         request.ClearField("id")
         rest = request.SerializeToString()
-        if (known := self._checked.get((caller, rest))) is not None:
-            return known, data
-        checked = self._check(request, caller)
-        require(
-            not any(tensor.contents.ListFields() for tensor in request.inputs),
-            "a request takes either raw_input_contents or its inputs' contents, not both",
-        )
-        if len(rest) <= _LONGEST_REQUEST:
-            if len(self._checked) >= _MOST_REQUESTS:
-                self._checked.clear()
-            self._checked[caller, rest] = checked
-        return checked, data
+        if (checked := self._checked.get((caller, rest))) is None:
+            checked = self._check(request, caller)
+            require(
+                not any(tensor.contents.ListFields() for tensor in request.inputs),
+                "a request takes either raw_input_contents or its inputs' contents, not both",
+            )
+            if len(rest) <= _LONGEST_REQUEST:
+                if len(self._checked) >= _MOST_REQUESTS:
+                    self._checked.clear()
+                self._checked[caller, rest] = checked
+        return checked, checked.typed_data(request) if not data and checked.has_inline_inputs else data
 
     def _check(self, request: pb.ModelInferRequest, caller: Caller) -> KServeRequest:
         model = self.open(caller, request.model_name, request.model_version, priority_of(request))
-        return KServeRequest(request, model, self.versions[request.model_name])
+        return KServeRequest(request, model, self.versions[request.model_name], self.regions)

@@ -8,17 +8,26 @@ from types import MappingProxyType
 from google.protobuf.message import Message
 
 from nnhal.hal import TensorInfo
-from nnhal.hal.errors import require
+from nnhal.hal.errors import invalid
 from nnhal.hal.model import Bytes
 from nnhal.protos.kserve import inference_pb2 as pb
 from nnhal.server.device.caller import Caller, Origin
 from nnhal.server.device.device import Device
 from nnhal.server.rpc.kserve.catalog import Catalog
+from nnhal.server.rpc.kserve.peers import users_at
 from nnhal.server.rpc.kserve.request import datatype_of, is_batched, names_of, parameter
+from nnhal.server.rpc.kserve.shared_memory import Regions
 from nnhal.server.rpc.kserve.stream import KServeCodec
 from nnhal.server.rpc.routing import Servicer, Stream
 
-_EXTENSIONS = ["classification", "model_configuration", "schedule_policy", "sequence", "statistics"]
+_EXTENSIONS = [
+    "classification",
+    "model_configuration",
+    "schedule_policy",
+    "sequence",
+    "statistics",
+    "system_shared_memory",
+]
 _SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
 _PLATFORM = "nnhal"
 _ANY_BATCH = 2**31 - 1
@@ -32,6 +41,9 @@ class KServeServicer(Servicer):
         super().__init__(device, draining)
         self.catalog = Catalog(device)
         self._ready = ready
+
+    def listening_on(self, address: str) -> None:
+        self.catalog.regions = Regions(users_at(address, behind_proxy=self.device.settings.behind_tls_proxy))
 
     async def ServerLive(self, _: pb.ServerLiveRequest, origin: Origin) -> Message:
         return pb.ServerLiveResponse(live=True)
@@ -90,15 +102,38 @@ class KServeServicer(Servicer):
                 reply.models.add(name=name, version=version, state="READY" if loaded else "LOADING")
         return reply
 
+    async def SystemSharedMemoryStatus(
+        self, request: pb.SystemSharedMemoryStatusRequest, origin: Origin
+    ) -> Message:
+        reply = pb.SystemSharedMemoryStatusResponse()
+        for region in self.catalog.regions.status(origin, request.name):
+            status = reply.RegionStatus(
+                name=region.name, key=region.key, offset=region.offset, byte_size=region.nbytes
+            )
+            reply.regions[region.name].CopyFrom(status)
+        return reply
+
+    async def SystemSharedMemoryRegister(
+        self, request: pb.SystemSharedMemoryRegisterRequest, origin: Origin
+    ) -> Message:
+        self.catalog.regions.register(origin, request.name, request.key, request.offset, request.byte_size)
+        return pb.SystemSharedMemoryRegisterResponse()
+
+    async def SystemSharedMemoryUnregister(
+        self, request: pb.SystemSharedMemoryUnregisterRequest, origin: Origin
+    ) -> Message:
+        self.catalog.regions.unregister(origin, request.name)
+        return pb.SystemSharedMemoryUnregisterResponse()
+
     async def ModelInfer(self, received: tuple[pb.ModelInferRequest, list[Bytes]], origin: Origin) -> bytes:
         request, request_id = received[0], received[0].id
         checked, data = self.catalog.take_apart(*received, origin.caller)
-        require(
-            not (checked.model.info.stateful and any(parameter(request, key) for key in _SEQUENCE)),
-            "a sequence's state belongs to one stream, so send its requests through ModelStreamInfer",
-        )
-        await checked.model.run(job := checked.job(data, origin))
-        return b"".join(checked.respond(job, request_id))
+        if checked.model.info.stateful and any(parameter(request, key) for key in _SEQUENCE):
+            raise invalid(
+                "a sequence's state belongs to one stream, so send its requests through ModelStreamInfer"
+            )
+        await checked.model.run(job := checked.job(data, request_id, origin))
+        return b"".join(checked.respond(job))
 
     async def ModelStreamInfer(self, stream: Stream) -> None:
         codec = KServeCodec(self.catalog, stream.origin)

@@ -18,8 +18,6 @@ _LONGEST_ID = 1024
 
 
 class KServeCodec:
-    """A job's tag is its checked request and its id."""
-
     def __init__(self, catalog: Catalog, origin: Origin) -> None:
         self.stream = ExecutionStream(catalog.device.scheduler, ordered=True)
         self._catalog = catalog
@@ -35,21 +33,21 @@ class KServeCodec:
             if not sequence and checked.model.info.stateful:
                 # tritonclient leaves out sequence_start when the id is 0, so the flags cannot be relied on.
                 raise invalid("the model has state, so on a stream it needs a sequence_id other than 0 or ''")
-            job = checked.job(data, self._origin, self.stream.finished)
+            job = checked.job(data, request_id, self._origin, self.stream.finished)
         except HalError as error:
             if sequence:
                 sequence.refused(error)
             self.stream.notify(Notice(_refusal(error, request_id), len(request_id)))
         else:
-            job.tag, held_bytes = (checked, request_id), job.profile.input_bytes + len(request_id)
+            held_bytes = job.profile.input_bytes + len(request_id)
             self.stream.submit([job], (sequence or checked.model).queue, held_bytes)
 
     def encode(self, answers: Collection[Answer]) -> tuple[bytes, int]:
         if isinstance(answer := next(iter(answers)), Notice):
             return answer.content, 1
-        checked, request_id = answer.tag
+        checked, request_id, _ = answer.tag
         try:
-            pieces = checked.respond(answer, request_id)
+            pieces = checked.respond(answer)
         except HalError as error:
             return _refusal(error, request_id), 1
         header = field_header(pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, sum(map(len, pieces)))

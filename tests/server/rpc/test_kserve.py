@@ -279,7 +279,7 @@ def test_typed_contents_that_do_not_fit_are_refused(stub):
         ("arithmetic", tensors(a=A, b=B.astype("d")), {}, "INVALID_ARGUMENT", "expected FP32, got 'FP64'"),
         ("arithmetic", tensors(a=A, b=B.T), {}, "INVALID_ARGUMENT", r"got shape \[3, 1\]"),
         ("total", [tensors(x=ONE.repeat(2))[0].set_shape([1])], {}, "INVALID_ARGUMENT", "expected 4 bytes"),
-        ("total", [tensors(x=ONE)[0].set_shared_memory("r", 4)], {}, "INVALID_ARGUMENT", "shared memory"),
+        ("total", [tensors(x=ONE)[0].set_shared_memory("r", 4)], {}, "NOT_FOUND", "no shared memory region"),
         ("total", tensors(x=ONE), {"sequence_id": 1}, "INVALID_ARGUMENT", "through ModelStreamInfer"),
         ("count", tensors(limit=ONE * 1e9), {"timeout": 20_000}, "DEADLINE_EXCEEDED", "deadline"),
     ],
