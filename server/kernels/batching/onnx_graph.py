@@ -10,7 +10,7 @@ from nnhal.hal.onnx.reader import interface, read_onnx
 from nnhal.server.kernels.batching.onnx_rules import RULES
 from nnhal.server.kernels.batching.rule import blaming
 from nnhal.server.kernels.batching.sizes import Obstacle
-from nnhal.server.kernels.batching.tensors import Rows, Tensor, is_small
+from nnhal.server.kernels.batching.tensors import Tensor, is_small
 
 _STANDARD = ("", "ai.onnx")
 _OLDEST_OPSET = 7  # before it, operators broadcast by other rules
@@ -42,17 +42,7 @@ def follow_rows(file: Bytes, inputs: Sequence[Tensor]) -> list[Tensor]:
             attributes = {each.name: _attribute(each) for each in node.attribute} | {"opset": opset}
             operands = [tensor_of(name) if name else None for name in node.input]
             tensors.update(zip(node.output, rule.apply(operands, attributes, len(node.output)), strict=True))
-    for annotation in graph.value_info:
-        if annotation.name in tensors:
-            _require_open_batch(annotation, tensors[annotation.name])
     return [tensors.get(each.name) or Tensor(()) for each in graph.output]  # an initializer has no rows
-
-
-def _require_open_batch(annotation: onnx.ValueInfoProto, tensor: Tensor) -> None:
-    """ONNX Runtime believes an annotation, and folds a fixed extent into the graph as a constant."""
-    for extent, declared in zip(tensor.shape, annotation.type.tensor_type.shape.dim, strict=False):
-        if isinstance(extent, Rows) and declared.HasField("dim_value") and declared.dim_value >= 0:
-            raise Obstacle(f"value_info for {annotation.name[:_LONGEST_NAME]!r} fixes the size of the batch")
 
 
 def _operator(domain: str, name: str) -> str:

@@ -13,6 +13,7 @@ from nnhal.hal.onnx.reader import SMALLEST_WEIGHT, external_data, interface, par
 from nnhal.hal.ops.onnx import split_inputs
 from nnhal.hal.tensor import Array, TensorInfo, fits
 from nnhal.server.kernels.contract import CompileOptions, Engine, Segment, Trait
+from nnhal.server.kernels.onnx.annotations import forget_inner_extents
 from nnhal.server.kernels.onnx.session import OnnxSegment, Port
 from nnhal.server.kernels.onnx.sizes import InnerSizes, tensor_bytes
 
@@ -80,6 +81,7 @@ def _segment(node: Node, options: CompileOptions) -> OnnxSegment:
         elif (data := files.take(part)) is not None:
             part.raw_data = data.tobytes()
     require(count <= options.max_operations, f"it has {count:,} nodes, over {options.max_operations:,}")
+    forget_inner_extents(model)
 
     # Nothing names a file now. Large weights go back out, under names that only the session knows.
     for index, data in large.items():

@@ -90,6 +90,37 @@ def test_dtypes_scalars_and_empty_tensors(device, tmp_path, dtype, shape):
     np.testing.assert_array_equal(y, x, strict=True)
 
 
+STALE = {
+    "graph": "<float[1, 2] t> { t = Relu(x) n = Shape(t) }",
+    "branch": """<bool yes = {1}> { n = If(yes) <
+        then_branch = a () => (int64[2] s) <float[1, 2] t> { t = Relu(x) s = Shape(t) },
+        else_branch = b () => (int64[2] s) { s = Shape(x) }> }""",
+    "branch's output": """{ most = ReduceMax<keepdims=0>(x) any = Cast<to=9>(most) t = If(any) <
+        then_branch = a () => (float[1, 2] u) { u = Relu(x) },
+        else_branch = b () => (float[1, 2] v) { v = Neg(x) }> n = Shape(t) }""",
+    "loop's input": """<int64 once = {1}, bool yes = {1}, int64[2] none = {0, 0}> {
+        last, n = Loop(once, yes, x, none) <body = a (int64 i, bool go, float[1, 2] t, int64[2] old)
+            => (bool on, float[1, 2] u, int64[2] s) { on = Identity(go) u = Relu(t) s = Shape(t) }> }""",
+}
+
+
+def parsed(text):
+    return imported(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> g {text}'))
+
+
+@pytest.mark.parametrize("place", STALE)
+def test_an_annotation_left_from_a_fixed_batch_is_not_believed(place):
+    model = parsed(f"(float[N, 2] x) => (int64[2] n) {STALE[place]}")
+    assert execute(model, np.ones((3, 2), np.float32))[0].tolist() == [3, 2]
+
+
+def test_a_loop_that_never_runs_gives_scan_outputs_their_declared_shape():
+    model = parsed("""(int64 count, float[2] x) => (float[2] last, float[N, M] all) <bool yes = {1}> {
+        last, all = Loop(count, yes, x) <body = a (int64 i, bool go, float[2] t)
+            => (bool on, float[2] u, float[2] v) { on = Identity(go) u = Relu(t) v = Neg(t) }> }""")
+    assert execute(model, np.array(0), np.ones(2, np.float32))[1].shape == (0, 2)
+
+
 def test_int8_products_do_not_saturate(tmp_path):
     weights = from_array(np.full((64, 64), 127, np.int8), "w")
     node = helper.make_node("MatMulInteger", ["x", "w"], ["y"])

@@ -142,13 +142,12 @@ def test_an_old_softmax_spans_every_later_axis():
     assert try_stacking(old, sample(old)) is Stacking.WRONG
 
 
-def test_an_annotation_left_from_a_fixed_batch_is_an_obstacle():
+def test_an_annotation_left_from_a_fixed_batch_is_no_obstacle():
     body = """t = Relu(x) n = Shape<end=1>(t) flat = Concat<axis=0>(n, rest) rows = Reshape(t, flat)
         shares = Softmax(rows) shape = Shape(x) y = Reshape(shares, shape)"""
-    assert not parsed("N, 2, 2", body, annotations=", float[N, 2, 2] t").batching_obstacle
     stale = parsed("N, 2, 2", body, annotations=", float[1, 2, 2] t")
-    assert "value_info for 't' fixes the size of the batch" in stale.batching_obstacle
-    assert try_stacking(stale, sample(stale)) is Stacking.WRONG
+    assert not stale.batching_obstacle
+    assert try_stacking(stale, sample(stale)) is Stacking.RIGHT
 
 
 def test_shape_arithmetic_cannot_grow_without_bound():
