@@ -15,7 +15,7 @@ from nnhal.hal.ops.litert import GENERIC
 from nnhal.hal.ops.signature import is_attribute
 from nnhal.hal.tflite.calls import Call, call
 from nnhal.hal.tflite.table import PAIRINGS, Arguments
-from nnhal.server.kernels.litert.recipes import RECIPES
+from nnhal.server.kernels.litert.recipes import RECIPES, may_lose_cells
 from nnhal.server.kernels.litert.tape import Tape, permuted, real
 
 # XNNPACK's. Beyond it LiteRT falls back on kernels that fail, or that wrap where they should saturate.
@@ -27,16 +27,31 @@ _INDEXES = ("indices",)
 
 def lower(node: Node) -> list[Call]:
     if node.operator is GENERIC:
-        return [Call.from_generic(node)]
+        return _lower_generic(Call.from_generic(node))
     if node.operator is IDENTITY:
         return [call("BITCAST", node.inputs, *node.outputs)]
     name = node.operator.name
     require(name in PAIRINGS or name in RECIPES, "LiteRT has no such operator")
-    tape, arguments = Tape(), _arguments(node)
-    if name == "CAST" or all(value.dtype != np.float16 for value in (*node.inputs, *node.outputs)):
-        _in_layout(tape, name, arguments, node.outputs)
+    return _calls(name, _arguments(node), node.inputs, node.outputs)
+
+
+def _lower_generic(generic: Call) -> list[Call]:
+    """It stays as it is, unless a recipe steers around a fault that it would meet too."""
+    name = generic.builtin.name
+    if name in ("AVERAGE_POOL_2D", "RSQRT"):
+        generic.check_operands()
+        arguments = PAIRINGS[name].arguments_of(generic)
+        if generic[0].dtype == np.float32 if name == "RSQRT" else may_lose_cells(arguments):
+            return _calls(name, arguments, [generic[0]], generic.outputs)
+    return [generic]
+
+
+def _calls(name: str, arguments: Arguments, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Call]:
+    tape = Tape()
+    if name == "CAST" or all(value.dtype != np.float16 for value in (*inputs, *outputs)):
+        _in_layout(tape, name, arguments, outputs)
     else:
-        _in_float32(tape, name, arguments, node.outputs)
+        _in_float32(tape, name, arguments, outputs)
     return tape.calls
 
 

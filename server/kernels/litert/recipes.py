@@ -12,7 +12,7 @@ from nnhal.hal.ops.convolution import transposed_slides
 from nnhal.hal.ops.lstm import GATES
 from nnhal.hal.ops.rules import checked_axes, checked_axis
 from nnhal.hal.ops.windows import SAME, VALID, Slide, slides
-from nnhal.hal.tensor import Quantization, TensorInfo
+from nnhal.hal.tensor import Quantization, Shape, TensorInfo
 from nnhal.hal.tflite.calls import call, constant, like
 from nnhal.hal.tflite.table import PAIRINGS, Arguments
 from nnhal.server.kernels.litert.tape import Tape, is_quantized, permuted, real, twin_of
@@ -20,6 +20,7 @@ from nnhal.server.kernels.litert.tape import Tape, is_quantized, permuted, real,
 Recipe: TypeAlias = Callable[[Tape, str, Arguments, Sequence[Value]], None]
 
 RECIPES: dict[str, Recipe] = {}
+_SWAP_HEIGHT_AND_WIDTH = (0, 2, 1, 3)
 
 
 def _recipe(names: str) -> Callable[[Recipe], Recipe]:
@@ -127,16 +128,41 @@ def _transposed_convolution(tape: Tape, name: str, arguments: Arguments, outputs
     tape.put("SLICE", [whole, begin, constant(output.dims)], output)
 
 
+def may_lose_cells(pool: Arguments) -> bool:
+    """XNNPACK's float mean does, where a window overhangs both the top and the bottom."""
+    _, height, _, _ = _image_shape(pool["x"])
+    return bool(pool["x"].dtype.kind == "f" and pool["padding"] == SAME and pool["filter_h"] > (height or 1))
+
+
+def _image_shape(image: Value) -> Shape:
+    return image.shape or (None,) * 4
+
+
+def _average_each_axis(tape: Tape, arguments: Arguments, output: Value) -> None:
+    """The mean of each row's mean, in windows one cell tall. It needs no extent to be known."""
+
+    def along_width(x: Value, axis: str, width: int | None, fused: int) -> Value:
+        batch, height, _, channels = _image_shape(x)
+        window = {"filter_w": arguments[f"filter_{axis}"], "stride_w": arguments[f"stride_{axis}"]}
+        window |= {"filter_h": 1, "stride_h": 1, "padding": SAME, "fused": fused}
+        means = real((batch, height, width, channels))
+        tape.paired("AVERAGE_POOL_2D", window | {"x": x}, [means])
+        return means
+
+    _, height, width, _ = _image_shape(output)
+    columns = tape.transpose(along_width(arguments["x"], "w", width, 0), _SWAP_HEIGHT_AND_WIDTH)
+    tape.transpose(along_width(columns, "h", height, arguments["fused"]), _SWAP_HEIGHT_AND_WIDTH, output)
+
+
 @_recipe("MAX_POOL_2D AVERAGE_POOL_2D L2_POOL_2D")
 def _pool(tape: Tape, name: str, arguments: Arguments, outputs: Sequence[Value]) -> None:
     x, [output], padding = arguments["x"], outputs, arguments["padding"]
-    # XNNPACK's float mean loses cells where a window overhangs both the top and the bottom.
-    averages_floats = name == "AVERAGE_POOL_2D" and not is_quantized(x)
-    if padding is None or (averages_floats and padding == SAME):
+    if padding is None:
         travel = slides(x.dims[1:3], (arguments["filter_h"], arguments["filter_w"]), arguments)
-        overhangs = averages_floats and travel[0].taps > travel[0].size
-        padding = None if overhangs else _implicit_padding(travel)
-    if padding:
+        padding = _implicit_padding(travel)
+    if name == "AVERAGE_POOL_2D" and may_lose_cells(arguments | {"padding": padding}):
+        _average_each_axis(tape, arguments, output)
+    elif padding:
         tape.paired(name, arguments | {"padding": padding}, outputs)
     elif name == "MAX_POOL_2D":
         lowest = np.iinfo(x.dtype).min if is_quantized(x) else -np.inf

@@ -13,7 +13,7 @@ from nnhal.hal.tflite.builtins import BUILTINS
 from nnhal.hal.tflite.calls import call, constant, like
 from nnhal.server.kernels.contract import Run
 from tests.data import ROOT
-from tests.programs import compiled, fails
+from tests.programs import compiled, execute, fails
 from tests.server.kernels.litert.random_calls import random_call, run_call
 
 LOWEST = -(2**31)
@@ -191,3 +191,35 @@ def test_the_runtime_loads_on_first_use_and_says_nothing():
     """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
     assert (finished.returncode, finished.stderr) == (0, "")
+
+
+def generic_model(name, x, **options):
+    use = generic(name, [x], **options)
+    return to_model(Graph(nodes=[use.as_generic()], inputs=[x], outputs=use.outputs))
+
+
+TALL_WINDOW = {"filter_height": 7, "filter_width": 1, "stride_h": 2, "stride_w": 1}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("shape", [(1, 5, 1, 1), (1, None, 1, 1), None])
+def test_a_generic_average_pool_taller_than_its_image_keeps_every_cell(dtype, shape):
+    model = generic_model("AVERAGE_POOL_2D", like(constant([0], dtype), shape), **TALL_WINDOW)
+    [means] = execute(model, np.array([20, 0, 0, 0, 40], dtype).reshape(1, 5, 1, 1))
+    np.testing.assert_allclose(means, np.array([5, 12, 10], dtype).reshape(1, 3, 1, 1), 1e-6, strict=True)
+
+
+def test_an_average_pool_of_an_image_shaped_by_data_keeps_every_cell():
+    x, shape = like(ROWS, (5,)), like(constant([0]), (4,))
+    reshape = generic("RESHAPE", [x, shape])
+    pool = generic("AVERAGE_POOL_2D", reshape.outputs, **TALL_WINDOW)
+    graph = Graph(nodes=[reshape.as_generic(), pool.as_generic()], inputs=[x, shape], outputs=pool.outputs)
+    [means] = execute(to_model(graph), np.float32([20, 0, 0, 0, 40]), np.int32([1, 5, 1, 1]))
+    np.testing.assert_allclose(means.ravel(), [5, 12, 10], 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("shape", [(3,), None])
+def test_a_generic_reciprocal_root_takes_zero_and_infinity(dtype, shape):
+    model = generic_model("RSQRT", like(constant([0], dtype), shape))
+    assert execute(model, np.array([0, 4, np.inf], dtype))[0].tolist() == [np.inf, 0.5, 0]
