@@ -7,6 +7,7 @@ from typing import Any, Generic
 
 import numpy as np
 
+from nnhal.client._encoding.tensors import require_in_range
 from nnhal.client._runtime.base import Coro
 from nnhal.client._runtime.flavours import F
 from nnhal.client._session.connection import Connection
@@ -39,7 +40,7 @@ class SingleOps(Generic[F]):
         if key and (prepared := self._models.get(key)):
             return self._run(key, prepared, inputs)
         model, arrays = single_op_model(name, inputs, **attributes)
-        _require_exact(name, inputs, arrays)
+        _require_faithful(name, inputs, arrays)
         source = UploadedModel.of(model, PrepareModelConfig())
         # Whether an operand can be converted, and to what, depends on its values.
         if not key or _types_of(arrays) != types:
@@ -60,15 +61,16 @@ class SingleOps(Generic[F]):
         return prepared._run(prepared._encode(inputs, {}), math.inf, None)
 
 
-def _require_exact(name: str, given: Sequence[object], converted: Sequence[Array | None]) -> None:
-    """Integers that fit no integer type of the operator become floats, which would round them unseen."""
+def _require_faithful(name: str, given: Sequence[object], converted: Sequence[Array | None]) -> None:
+    """Operands that fit no type of the operator become floats, which could change them unseen."""
     if len(given) != len(converted):  # a list of tensors was spread out
         given = [x for each in given for x in (each if isinstance(each, list | tuple) else [each])]
-    operands = [np.asarray(each) for each in given if each is not None]
-    if any(x is not None and x.dtype.kind == "f" for x in converted) and all(
-        x.dtype.kind in "biu" for x in operands
-    ):
-        largest = max((max(int(x.max(initial=0)), -int(x.min(initial=0))) for x in operands), default=0)
+    pairs = [(np.asarray(x), after) for x, after in zip(given, converted, strict=False) if after is not None]
+    to_floats = [(x, after) for x, after in pairs if after.dtype.kind == "f" and after.dtype != x.dtype]
+    for x, after in to_floats:
+        require_in_range(x, after, f"an operand of {name}")
+    if to_floats and all(x.dtype.kind in "biu" for x, _ in pairs):
+        largest = max(max(int(x.max(initial=0)), -int(x.min(initial=0))) for x, _ in pairs)
         require(
             largest <= _LARGEST_EXACT_FLOAT32,
             f"{name} has no type that holds the integer {largest} exactly: convert the operands first",

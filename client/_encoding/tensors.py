@@ -16,7 +16,7 @@ M = TypeVar("M", burst_pb2.BurstReplyFrame, request_pb2.ExecutionResult)
 
 
 def checked_array(given: object, info: TensorInfo, what: str) -> Array:
-    """Python numbers and lists take the tensor's dtype if they can without changing. Arrays must have it."""
+    """Python numbers and lists take the tensor's dtype if it holds them. Arrays must have it."""
     try:
         array = np.frombuffer(given, np.uint8) if isinstance(given, bytes | bytearray) else np.asarray(given)
     except (TypeError, ValueError) as error:
@@ -27,10 +27,17 @@ def checked_array(given: object, info: TensorInfo, what: str) -> Array:
         with np.errstate(all="ignore"):
             converted = array.astype(info.dtype)
         if info.dtype.kind not in "biu" or np.array_equal(converted, array):
+            require_in_range(array, converted, what)
             array = converted
     if array.dtype != info.dtype or not fits(info.shape, array.shape):
         raise invalid(f"{what} must be {info}, got {array.dtype}{list(array.shape)}")
     return array
+
+
+def require_in_range(given: Array, converted: Array, what: str) -> None:
+    """Rounding to a narrower float is expected, but not that a finite number becomes infinite or NaN."""
+    if (lost := np.isfinite(given) & ~np.isfinite(converted)).any():
+        raise invalid(f"{what} holds {given[lost][0]}, which is beyond the range of {converted.dtype}")
 
 
 def is_raw(data: object) -> bool:

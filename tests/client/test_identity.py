@@ -170,6 +170,19 @@ async def test_run_op_answers_each_call_as_if_it_were_the_first(remote):
             assert await run("MEAN", np.float32([[1, 2], [3, 4]]), axes=[axis]) == [means]
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+async def test_a_finite_number_never_becomes_infinite(remote):
+    assert "100001, which is beyond the range of float16" in await error_of(
+        remote.run_op, "ADD", [np.float16([1]), np.int32([100001])]
+    )
+    assert "beyond the range of float32" in await error_of(remote.run_op, "NEG", [np.float64([1e300])])
+    assert (await value_of(remote.run_op("NEG", [np.float64([np.inf])])))[0] == -np.inf
+    memory = await value_of(remote.upload(np.zeros(2, np.float32)))
+    assert "1e+300, which is beyond the range of float32" in await error_of(memory.write, [0.1, 1e300])
+    await value_of(memory.write([0.5, np.inf]))
+    assert floats(await value_of(memory.read())) == [0.5, np.inf]
+
+
 async def test_server_memory_keeps_its_arrays_type(remote):
     memory = await value_of(remote.upload(np.zeros((1, 2, 3), np.float32)))
     for data, offset in [
