@@ -38,12 +38,16 @@ class Account:
                     return False
         return True
 
-    def require_room(self, nbytes: int, purpose: str) -> None:
+    def check_size(self, nbytes: int, purpose: str) -> None:
+        """Refuses what could never fit."""
         if nbytes > self.limit:
             raise HalError(
                 ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT,
                 f"{purpose} needs {nbytes:,} bytes, over the limit of {self.limit:,} (--memory-mb)",
             )
+
+    def require_room(self, nbytes: int, purpose: str) -> None:
+        self.check_size(nbytes, purpose)
         if not self.make_room(nbytes):
             raise HalError(
                 ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT,

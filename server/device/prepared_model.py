@@ -127,6 +127,7 @@ class PreparedModel(HalObject):
                     )
                 job.profile, job.inputs = self.read(request)
                 job.profile.check_limits()
+                client.account.check_size(job.profile.input_bytes, "the execution")
             except HalError as failure:
                 self.scheduler.abort(job, failure.copy())
             else:

@@ -16,6 +16,7 @@ def main(channel: str, log_level: str, log_format: str) -> None:
     gc.disable()  # collecting while a large graph is being built takes a third of the time
     load_runtimes()
     tuning.yield_to_front()
+    tuning.dump_no_core()
     gc.freeze()
     tuning.trim_heap()
     Loader(socket.socket(fileno=int(channel)), memory_limit=0).serve()

@@ -10,6 +10,7 @@ import mmap
 import os
 import pickle
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import assert_never
@@ -27,6 +28,7 @@ from nnhal.server.engine.messages import (
     Load,
     Reap,
     Request,
+    cannot_start,
 )
 from nnhal.server.engine.slots import Slots
 from nnhal.server.engine.worker import Runnable, Worker, as_hal_error
@@ -47,15 +49,18 @@ class Loader:
     def serve(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
-                message, descriptors, _, _ = socket.recv_fds(self._channel, 2**16, 3)
+                message, descriptors, _, _ = socket.recv_fds(self._channel, 2**16, 4)
                 if not message:
                     return
+                request = pickle.loads(message)
                 try:
-                    reply = self._answer(pickle.loads(message), descriptors)
+                    reply = self._answer(request, descriptors)
                 except Exception as error:
                     reply = as_hal_error(error, "preparing the model")
                 for descriptor in descriptors:
                     os.close(descriptor)
+                if isinstance(request, Load | ListRefusals):
+                    _tidy_up()
                 pickled = pickle.dumps(reply)
                 self._channel.sendall(LENGTH.pack(len(pickled)) + pickled)
 
@@ -74,9 +79,9 @@ class Loader:
                 tuning.trim_heap()
                 return None
             case ForkLoader():
-                return self._fork(lambda: self._become_loader(request, *descriptors))
+                return self._fork(descriptors[0], lambda: self._become_loader(request, *descriptors[1:]))
             case ForkWorker():
-                return self._fork(lambda: self._become_worker(request, *descriptors))
+                return self._fork(descriptors[0], lambda: self._become_worker(request, *descriptors[1:]))
             case Reap(pid):
                 return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             case _:
@@ -84,20 +89,21 @@ class Loader:
 
     def _load(self, request: Load, descriptor: int) -> ModelInfo:
         options = request.options
-        try:
-            program = compiler.compile_model(_read(descriptor, options), options)
-            instance = program.instantiate(request.threads, self._shapes)
-            self._models[request.key] = Runnable(program.info, instance, options.max_tensor_bytes)
-            return program.info
-        finally:
-            gc.collect(0)  # with the collector off, that is all that this model made
-            tuning.trim_heap()
+        program = compiler.compile_model(_read(descriptor, options), options)
+        instance = program.instantiate(request.threads, self._shapes)
+        self._models[request.key] = Runnable(program.info, instance, options.max_tensor_bytes)
+        return program.info
 
-    def _fork(self, child: Callable[[], None]) -> Forked:
+    def _fork(self, herald: int, child: Callable[[], None]) -> Forked:
         inherited = host.private_bytes()
-        if pid := os.fork():
-            return Forked(pid, inherited)
         try:
+            if pid := os.fork():
+                return Forked(pid, inherited)
+        except OSError as error:
+            raise cannot_start(error) from None
+        try:
+            with contextlib.suppress(ConnectionError), socket.socket(fileno=herald) as announcement:
+                announcement.send(pickle.dumps(Forked(os.getpid(), inherited)))
             self._channel.close()
             gc.freeze()  # a collection would copy every page that it looks at
             child()
@@ -118,8 +124,17 @@ class Loader:
                 self._load(request.load, model)
             except Exception as error:
                 self._models[request.load.key] = as_hal_error(error, "loading the model")
+            _tidy_up()
         gc.enable()
-        Worker(Slots(slots, socket.socket(fileno=channel)), self._models).serve()
+        memory = mmap.mmap(slots, 0)
+        if sys.platform == "linux":
+            memory.madvise(mmap.MADV_DONTDUMP)  # a crash reporter, which no limit stops, would fill it all in
+        Worker(Slots(memory, socket.socket(fileno=channel)), self._models).serve()
+
+
+def _tidy_up() -> None:
+    gc.collect(0)  # with the collector off, that is all that the last model made
+    tuning.trim_heap()
 
 
 def _read(descriptor: int, options: CompileOptions) -> Model:

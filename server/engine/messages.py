@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from nnhal.hal import HalError
+from nnhal.hal import ErrorStatus, HalError
 from nnhal.server.kernels.contract import CompileOptions
 
 LENGTH = struct.Struct("<Q")  # precedes each reply of a fork server or a loader
@@ -40,7 +40,7 @@ class Drop:
 
 @dataclass(frozen=True)
 class ForkLoader:
-    """Comes with the child's end of its channel."""
+    """Comes with the child's end of its channel. The reply is Forked."""
 
     memory_limit: int
 
@@ -64,8 +64,15 @@ Request: TypeAlias = Load | ListRefusals | ListExtensions | Drop | ForkLoader | 
 
 
 class Forked(NamedTuple):
+    """The child says this too, on a socket that comes first with the request, lest its parent die first."""
+
     pid: int
     inherited_bytes: int  # which the child shares with its parent
+
+
+def cannot_start(error: OSError) -> HalError:
+    message = f"cannot start an engine process: {error.strerror}"
+    return HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
 
 
 # The rest is sent for every execution, where plain tuples pickle several times faster.

@@ -19,8 +19,8 @@ TURN_STARTED, ORDER, ORDER_STARTED, COMPILING = range(4)
 
 
 class Slots:
-    def __init__(self, descriptor: int, channel: socket.socket) -> None:
-        self.memory = mmap.mmap(descriptor, 0)
+    def __init__(self, memory: mmap.mmap, channel: socket.socket) -> None:
+        self.memory = memory
         self.progress = memoryview(self.memory)[:ALIGNMENT].cast("d")
         self.channel = channel
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import pickle
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,6 +66,7 @@ class Worker(Run):
                 results.append(self._execute(model, order))
             except Exception as error:
                 results.append(as_hal_error(error, "the execution"))
+        progress[ORDER_STARTED] = math.inf  # no order is overdue, however late the front reads the report
         return results, time.process_time() - spent, self._compile_seconds
 
     def _execute(self, model: Runnable, order: Order) -> Result:

@@ -30,12 +30,33 @@ def private_bytes(process: psutil.Process | None = None) -> int:
     return memory.rss - memory.shared if sys.platform == "linux" else memory.rss
 
 
+def still_shared_bytes(process: psutil.Process) -> int:
+    """The part of `private_bytes` that is not the process's alone. It is slow, and only for Linux."""
+    memory = process.memory_full_info()
+    return max(memory.rss - memory.shared - memory.uss, 0)
+
+
+def exit_code(pid: int) -> int | None:
+    """Of a process that is ending and has not been reaped, where Linux tells. It is negative for a signal."""
+    return os.waitstatus_to_exitcode(_stat(pid, field=52)) or None
+
+
+def page_faults(pid: int) -> int:
+    return _stat(pid, field=10)
+
+
 def anonymous_file(name: str) -> int:
     """On Linux it needs no writable file system, and takes nothing from /dev/shm."""
     if sys.platform == "linux":
         return os.memfd_create(name)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def _stat(pid: int, field: int) -> int:
+    """As proc(5) numbers them, or 0 if there is none. The second is the name, which may hold spaces."""
+    words = " ".join(_words(Path(f"/proc/{pid}/stat"))).rpartition(")")[2].split()
+    return int(words[field - 3]) if len(words) > field - 3 else 0
 
 
 def _groups(cgroup: Path) -> list[Path]:

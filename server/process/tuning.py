@@ -53,6 +53,11 @@ def yield_to_front() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
+def dump_no_core() -> None:
+    """A caller could fill the disk with them, and they would hold callers' tensors."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
 def limit_growth(nbytes: int) -> None:
     """Fails an allocation that is too large for the ledger at once, before the front could see it grow."""
     if sys.platform == "linux":

@@ -22,6 +22,7 @@ FAULTS = {
     "crash": lambda: ctypes.string_at(0),
     "abort": os.abort,
     "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "die after forking": lambda: os.register_at_fork(after_in_parent=FAULTS["die"]),
     "freeze": lambda: ctypes.PyDLL(None).sleep(600),  # with the GIL held
     "hang": lambda: time.sleep(600),
     "dawdle": lambda: time.sleep(1),

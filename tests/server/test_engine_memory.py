@@ -14,6 +14,7 @@ from tests.server.watching import Watched
 from tests.servers import admit, eventually
 
 MB = 2**20
+SUSTAINED = ExecutionPreference.SUSTAINED_SPEED
 # n numbers in, one out, and n by n between.
 OUTER = """<ir_version: 10, opset_import: ["" : 21]>
     g (float[n, 1] x) => (float[1, 1] y) { t = Transpose(x)  m = MatMul(x, t)  y = ReduceSum(m) }"""
@@ -90,7 +91,7 @@ def test_workers_share_their_loaders_weights(tmp_path):
     network = b.build(b.fully_connected(b.input("x", (8, 4096)), weights, np.zeros(4096, np.float32)))
     with Watched(tmp_path, threads=8) as server, connect(server.target) as device:
         model, x = (
-            device.prepare(network, preference=ExecutionPreference.SUSTAINED_SPEED),
+            device.prepare(network, preference=SUSTAINED),
             np.ones((8, 4096), np.float32),
         )
         model.run(x)
@@ -116,3 +117,36 @@ def test_idle_workers_retire(tmp_path):
         model.run(X)
         eventually(lambda: len(server.processes) == 4)
         np.testing.assert_array_equal(model.run(X), [X + 1])
+
+
+def test_an_output_that_could_not_be_delivered_does_not_bar_smaller_ones(tmp_path):
+    with Watched(tmp_path, caller_memory_mb=64) as server, connect(server.target) as device:
+        fill = device.prepare(saved(onnx.parser.parse_model(FILL), tmp_path))
+        assert status_of(fill.run, np.int64([14 * MB // 4])).startswith("RESOURCE_EXHAUSTED")
+        with fill.burst() as burst:
+            assert [len(y) for [y] in burst.map([np.int64([3])] * 64)] == [3] * 64
+        with device.create_memory(40 * MB), device.create_memory(MB):
+            assert len(fill.run(np.int64([3]))[0]) == 3
+
+
+def test_pages_that_a_worker_copies_from_its_loader_are_counted(tmp_path):
+    b = ModelBuilder()
+    wide = b.add(b.add(b.input("x", (1, 1)), np.zeros((2**16, 1))), np.zeros((1, 256)))  # 64 MB of scratch
+    with Watched(tmp_path) as server, connect(server.target) as device:
+        model = device.prepare(b.build(b.mean(wide, [0, 1], keep_dims=1)), preference=SUSTAINED)
+        model.run(np.ones((1, 1), np.float32))
+        held = sum(engine.memory_full_info().uss for engine in server.engines)
+        assert held > 64 * MB
+        eventually(lambda: server.metric("nnhal_memory_used_bytes") > held - 8 * MB, 5)
+
+
+def test_a_fenced_execution_whose_inputs_cannot_fit_fails(tmp_path):
+    b = ModelBuilder()
+    network = b.build(b.concatenation([b.input(f"x{n}", (None,)) for n in range(32)], axis=0))
+    with Watched(tmp_path, memory_mb=100) as server, connect(server.target) as device:
+        model = device.prepare(network)
+        buffer = device.create_buffer(shape=(2 * MB,), input_of=[(model, n) for n in range(32)])
+        buffer.write(np.zeros(2 * MB, np.float32))
+        whole = device.create_buffer(shape=(64,), output_of=[model])
+        pending = model.submit(*[buffer] * 32, outputs=[whole], timeout=5)
+        assert status_of(pending.wait) == "RESOURCE_EXHAUSTED_PERSISTENT"

@@ -1,8 +1,10 @@
 """What crashes, hangs and kills cost, and whom."""
 
+import resource
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx.parser
@@ -11,7 +13,7 @@ import pytest
 
 from nnhal.client import connect
 from nnhal.hal import ErrorStatus, HalError
-from tests.networks import accumulator, adder, status_of
+from tests.networks import ENDLESS, accumulator, adder, counter, heavy, status_of
 from tests.onnx_models import saved
 from tests.server.hazards import HARMFUL, HARMLESS, hazard, with_hazards
 from tests.server.specimens import X
@@ -182,3 +184,79 @@ def test_timeouts_end_a_hang_and_no_process_outlives_the_supervisor(tmp_path):
         family = server.processes
         kill(family[:2])
         eventually(lambda: not any(map(is_running, family)))
+
+
+@pytest.mark.parametrize(("fault", "cause", "runs"), [("crash", "SIGSEGV", 1), ("die", "SIGKILL", 3)])
+def test_a_workers_end_is_known_while_its_loader_is_busy(tmp_path, fault, cause, runs):
+    with (
+        Watched(tmp_path, with_hazards(tmp_path)) as server,
+        ThreadPoolExecutor() as pool,
+        connect(server.target) as device,
+    ):
+        model = device.prepare(hazard(fault))
+        model.run(HARMLESS)
+        pool.submit(device.prepare, hazard("hang", on_load=True))
+        eventually(lambda: met(server).exists() and times_met(server))
+        with pytest.raises(HalError, match=cause):
+            model.run(HARMFUL)
+        assert times_met(server) == 1 + runs
+
+
+def test_a_worker_whose_loader_dies_as_it_forks_is_not_lost_sight_of(tmp_path):
+    with Watched(tmp_path, with_hazards(tmp_path)) as server, connect(server.target) as device:
+        endless = device.prepare(counter())
+        with device.prepare(hazard("die after forking", on_load=True), cache_token=b""):
+            assert status_of(endless.run, ENDLESS, loop_timeout=0.05) == "MISSED_DEADLINE_TRANSIENT"
+        endless.release()
+        eventually(lambda: len(server.engines) == len(server.processes) - 3 <= 1)
+
+
+def test_a_crash_leaves_no_core_file_and_keeps_no_model(tmp_path):
+    def allow_cores():
+        resource.setrlimit(resource.RLIMIT_CORE, (min(2**20, most & 2**62 - 1), most))
+
+    most = resource.getrlimit(resource.RLIMIT_CORE)[1]
+    popen = {**with_hazards(tmp_path), "cwd": tmp_path, "preexec_fn": allow_cores}
+    with Watched(tmp_path, popen, memory_cache_mb=0) as server, connect(server.target) as device:
+        kept = device.prepare(adder())
+        kept.run(X)
+        before = server.front_bytes()
+        with device.prepare(hazard("crash")) as model:
+            assert status_of(model.run, HARMFUL) == "GENERAL_FAILURE"
+        assert not list(tmp_path.glob("core*"))
+        eventually(lambda: server.front_bytes() == before, 5)
+
+
+def test_a_front_that_is_late_to_read_a_result_does_not_time_its_loop_out(server, device, tmp_path):
+    model, x = device.prepare(saved(onnx.parser.parse_model(ENDLESS_LOOP), tmp_path)), np.float32([3])
+    model.run(x, np.array(False))
+    front, engines = server.processes[1], server.engines
+    with ThreadPoolExecutor() as pool:
+        kill(engines, signal.SIGSTOP)
+        result = pool.submit(model.run, x, np.array(False), loop_timeout=0.1)
+        eventually(lambda: server.metric("nnhal_executions_waiting") or result.done())
+        front.suspend()
+        kill(engines, signal.SIGCONT)
+        time.sleep(0.3)
+        front.resume()
+        assert result.result() == [3]
+
+
+def test_with_no_descriptor_left_calls_are_refused_and_nothing_leaks(tmp_path):
+    x = np.ones((1, 96, 96, 64), np.float32)
+    with Watched(tmp_path, threads=2, memory_cache_mb=0) as server, connect(server.target) as device:
+        front, warm, cold = server.processes[1], device.prepare(heavy(4)), device.prepare(adder())
+        limits, statuses = front.rlimit(psutil.RLIMIT_NOFILE), []
+        warm.run(x)
+        later = device.prepare(adder(2))  # which that worker was not forked with
+        before = {int(path.name) for path in Path(f"/proc/{front.pid}/fd").iterdir()}
+        free = sorted(set(range(max(before) + 9)) - before)
+        for spare in range(4):
+            front.rlimit(psutil.RLIMIT_NOFILE, (free[spare], limits[1]))
+            statuses += [status_of(warm.run, x, timeout=5), status_of(later.run, X, timeout=5)]
+        front.rlimit(psutil.RLIMIT_NOFILE, limits)
+        assert statuses == ["NONE", "RESOURCE_EXHAUSTED_TRANSIENT"] * 4
+        assert front.num_fds() <= len(before)
+        cold.release()
+        device.close()
+        eventually(lambda: not server.metric("nnhal_memory_used_bytes"))

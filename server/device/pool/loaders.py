@@ -6,16 +6,17 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from nnhal.hal import ErrorStatus, Extension, HalError
 from nnhal.server.device.ledger import Account
 from nnhal.server.device.pool.process import EngineProcess, ForkServer, GoneError, in_background
 from nnhal.server.device.pool.resident import SMALL_MODEL_BYTES, Loader, ResidentModel
-from nnhal.server.engine.messages import Drop, ForkLoader, ListExtensions, ListRefusals, Load
+from nnhal.server.engine.messages import Drop, ForkLoader, ListExtensions, ListRefusals, Load, cannot_start
 from nnhal.server.settings import MB, Settings
 
 log = logging.getLogger("nnhal")
+T = TypeVar("T")
 
 ATTEMPTS = 3  # at work whose process was killed from outside
 _COMPILES_AT_ONCE = 4  # for each caller
@@ -49,10 +50,10 @@ class Loaders:
         return self._fork_server
 
     async def extensions(self) -> list[Extension]:
-        try:
-            return list(await self.fork_server.ask(ListExtensions()))
-        except GoneError:
-            raise HalError(ErrorStatus.GENERAL_FAILURE, "the fork server crashed") from None
+        for _ in range(ATTEMPTS):
+            with contextlib.suppress(GoneError):
+                return list(await self.fork_server.ask(ListExtensions()))
+        raise HalError(ErrorStatus.GENERAL_FAILURE, "the fork server crashed")
 
     async def refusals(self, model: ResidentModel) -> list[str | None]:
         return list(await self._while_wanted(model, self._compile(model, ListRefusals(model.options))))
@@ -65,8 +66,10 @@ class Loaders:
         if model.loader:
             return model.loader
         if not model.reloading or model.reloading.done():
-            model.reloading = in_background(self._load(model))
-        return await asyncio.shield(model.reloading)
+            model.reloading = in_background(_outcome_of(self._load(model)))
+        if isinstance(outcome := await asyncio.shield(model.reloading), HalError):
+            raise outcome.copy()
+        return outcome
 
     def unload(self, model: ResidentModel) -> None:
         if loader := model.loader:
@@ -122,7 +125,7 @@ class Loaders:
                 if loader.stopped_for:
                     raise loader.stopped_for.copy() from None
                 ending = await loader.ending()
-                if loader.pid and not ending.came_from_outside:
+                if ending.is_crash:
                     break
         message = f"model {model.label!r} crashed its engine process as it was loaded ({ending})"
         log.warning("%s", message)
@@ -131,7 +134,12 @@ class Loaders:
     async def _ask(self, loader: Loader, model: ResidentModel, request: Load | ListRefusals) -> Any:
         if not loader.pid:
             limit = model.account.limit + compile_allowance(model.image.size)
-            await loader.fork_from(self.fork_server, ForkLoader(limit))
+            try:
+                await loader.fork_from(self.fork_server, ForkLoader(limit))
+            except BaseException:
+                loader.child_channel.close()
+                loader.kill()
+                raise
         if model.key in loader.dropped:
             loader.dropped.remove(model.key)
         before, seconds = loader.lease.nbytes, self._settings.prepare_timeout
@@ -187,9 +195,11 @@ def out_of_memory(account: Account, nbytes: int, purpose: str) -> HalError:
     return HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
 
 
-async def _outcome_of(work: Coroutine[Any, Any, Any]) -> Any:
+async def _outcome_of(work: Coroutine[Any, Any, T]) -> T | HalError:
     """A raised error's traceback would keep the model's image alive, in a cycle."""
     try:
         return await work
     except HalError as error:
         return error.copy()
+    except OSError as error:
+        return cannot_start(error)

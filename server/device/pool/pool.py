@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import itertools
 import logging
 import time
@@ -16,7 +17,7 @@ from nnhal.server.device.pool.process import EngineProcess, GoneError, in_backgr
 from nnhal.server.device.pool.resident import Loader, ResidentModel
 from nnhal.server.device.pool.worker import Loss, Worker
 from nnhal.server.device.timers import Ticker
-from nnhal.server.engine.messages import ForkWorker, Load, Report
+from nnhal.server.engine.messages import ForkWorker, Load, Report, cannot_start
 from nnhal.server.kernels.contract import CompileOptions
 from nnhal.server.settings import MB, Settings
 
@@ -42,6 +43,7 @@ class Pool:
         self._unwanted: collections.deque[ResidentModel] = collections.deque()
         self._working: set[EngineProcess] = set()  # now, or since they were last measured
         self._measuring = Ticker(_MEASURE_SECONDS, self._measure)
+        self._swept_at = 0.0
         self._sweeping = Ticker(_SWEEP_SECONDS, self._sweep)
 
     def close(self) -> None:
@@ -129,9 +131,10 @@ class Pool:
             self._loop.call_soon_threadsafe(self.drop_unwanted)
 
     def _start_ahead(self, model: ResidentModel, threads: int) -> None:
-        worker = self._new_worker(model, threads)
-        worker.label = model.label
-        worker.run(model.key, [], _Warming(self, worker))
+        with contextlib.suppress(OSError):  # nothing waits for it
+            worker = self._new_worker(model, threads)
+            worker.label = model.label
+            worker.run(model.key, [], _Warming(self, worker))
 
     def _new_worker(self, model: ResidentModel, threads: int) -> Worker:
         if len(self.workers) >= self._most_workers:
@@ -158,6 +161,8 @@ class Pool:
             worker.kill()
         except HalError as error:
             worker.stop(error.copy(), crashed=True)
+        except OSError as error:
+            worker.stop(cannot_start(error))
         finally:
             worker.close_child_ends()
 
@@ -203,7 +208,16 @@ class Pool:
         for loader in self._unused_loaders():
             if not loader.models or len(self.loaders.all) > _MOST_LOADERS:
                 loader.kill()
-        return bool(self.workers) or any(not loader.models for loader in self.loaders.all)
+        for worker in self.workers:
+            if worker.busy_since or worker.idle_since > self._swept_at:
+                in_background(self._audit(worker))
+        self._swept_at = now
+        spare = len(self.loaders.all) > _MOST_LOADERS or not all(each.models for each in self.loaders.all)
+        return bool(self.workers) or spare
+
+    async def _audit(self, worker: Worker) -> None:
+        await worker.count_copied_pages()
+        self._watch(worker)
 
     def _idle_workers(self) -> list[Worker]:
         idle = (worker for worker in self.workers if worker in worker.idle_among)

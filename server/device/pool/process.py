@@ -10,8 +10,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -21,9 +21,13 @@ from nnhal.server.engine.messages import LENGTH, Forked, Reap, Request
 from nnhal.server.process import host
 from nnhal.server.settings import MB, Settings
 
-# Page tables, and inherited pages that the child has since copied. Neither shows as growth.
+T = TypeVar("T")
+
+# Page tables, and the inherited pages that any child copies. Neither shows as growth.
 _FORK_BYTES = 4 * MB
+_FAULTS_WORTH_A_WALK = 256
 _CAUSE_SECONDS = 1.0  # how long to wait for a busy parent to tell how its child ended
+_UNREADABLE = (psutil.Error, OSError)  # the process has gone, or the front has no descriptor to spare
 _SECRETS = ("NNHAL_TOKEN", "NNHAL_TLS")
 
 
@@ -35,9 +39,9 @@ class Ending(NamedTuple):
     code: int | None  # negative for a signal
 
     @property
-    def came_from_outside(self) -> bool:
-        """No fault of a runtime raises these: they are an operator's, or the kernel's when memory is out."""
-        return self.code in (-signal.SIGKILL, -signal.SIGTERM)
+    def is_crash(self) -> bool:
+        """SIGKILL and SIGTERM are not: they are an operator's, or the kernel's when memory is out."""
+        return self.code not in (None, -signal.SIGKILL, -signal.SIGTERM)
 
     def __str__(self) -> str:
         if self.code is None:
@@ -51,20 +55,21 @@ class EngineProcess:
     """It exists here before it is forked, so that work can be queued for it meanwhile."""
 
     def __init__(self, account: Account) -> None:
+        self.channel, self.child_channel = socket.socketpair()  # first, since it may fail
+        self.channel.setblocking(False)
         self.account = account
         self.lease = account.charge(_FORK_BYTES)
         self.alive = True
         self.busy_since = 0.0  # 0 while it is idle
         self.idle_since = time.monotonic()
         self.parent: Parent | None = None
-        self.channel, self.child_channel = socket.socketpair()
-        self.channel.setblocking(False)
         self.on_end: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self.channel.fileno(), self._readable)
         self._process: psutil.Process | None = None
-        self._inherited_bytes = 0
+        self._inherited_bytes = self._faults_counted = 0
         self._bytes_when_idle = 0
+        self._exit_code: int | None = None
         self._reaping: asyncio.Task[Ending] | None = None
 
     @property
@@ -78,29 +83,35 @@ class EngineProcess:
 
     async def fork_from(self, parent: "Parent", request: Request, descriptors: Sequence[int] = ()) -> None:
         """Not to be cancelled, or the child would never be reaped."""
-        try:
-            self.born(parent, await parent.ask(request, [self.child_channel.fileno(), *descriptors]))
-        except BaseException:
-            self.kill()
-            raise
-        finally:
-            self.child_channel.close()
+        self.born(parent, await parent.fork(request, [self.child_channel.fileno(), *descriptors]))
 
     def born(self, parent: "Parent | None", forked: Forked) -> None:
         self.parent, self._inherited_bytes = parent, forked.inherited_bytes
+        self.child_channel.close()  # first, since psutil needs a descriptor
         self._process = psutil.Process(forked.pid)
-        self.child_channel.close()
         if not self.alive:
             self._reap_soon()
 
     def measure(self) -> None:
         if self._process and self.alive:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(*_UNREADABLE):
                 own = max(host.private_bytes(self._process) - self._inherited_bytes, 0)
                 self.lease.add(own + self._shared_bytes() + _FORK_BYTES - self.lease.nbytes)
 
+    async def count_copied_pages(self) -> None:
+        """A write to an inherited page copies it, which only a walk of the page tables shows."""
+        process = self._process
+        if (
+            process
+            and (faults := host.page_faults(process.pid)) > self._faults_counted + _FAULTS_WORTH_A_WALK
+        ):
+            self._faults_counted = faults
+            with contextlib.suppress(*_UNREADABLE):
+                shared = await asyncio.to_thread(host.still_shared_bytes, process)
+                self._inherited_bytes = min(self._inherited_bytes, shared + _FORK_BYTES)
+
     def resume_if_stopped(self) -> bool:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(*_UNREADABLE):
             if self._process and self._process.status() == psutil.STATUS_STOPPED:
                 self._process.resume()
                 return True
@@ -119,9 +130,17 @@ class EngineProcess:
 
     async def ending(self) -> Ending:
         """How it ended, once it has."""
+        if self._exit_code is not None:
+            return Ending(self._exit_code)
         if self._reaping and (await asyncio.wait([self._reaping], timeout=_CAUSE_SECONDS))[0]:
             return self._reaping.result()
         return Ending(None)
+
+    def _hung_up(self) -> None:
+        """Its parent will tell how it ended, but may be busy with a long compile, so the kernel is asked."""
+        if self._process:
+            self._exit_code = host.exit_code(self._process.pid)
+        self.kill()
 
     def _begin_work(self) -> None:
         self.busy_since, self._bytes_when_idle = time.monotonic(), self.lease.nbytes
@@ -140,15 +159,16 @@ class EngineProcess:
 
     def _reap_soon(self) -> None:
         assert self._process
-        with contextlib.suppress(psutil.Error):
-            self._process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._process.pid, signal.SIGKILL)  # until it is reaped, the id is its own
         self._reaping = in_background(self._reap(self._process.pid))
 
     async def _reap(self, pid: int) -> Ending:
         if parent := self.parent:
             with contextlib.suppress(GoneError):
                 return Ending(await parent.ask(Reap(pid)))
-            await parent.ending()  # after which its children are ours
+            if parent._reaping:
+                await asyncio.wait([parent._reaping])  # after which its children are ours
         with contextlib.suppress(ChildProcessError):
             return Ending(os.waitstatus_to_exitcode((await asyncio.to_thread(os.waitpid, pid, 0))[1]))
         return Ending(None)
@@ -176,6 +196,19 @@ class Parent(EngineProcess):
                 self._send_next()
         return future
 
+    async def fork(self, request: Request, descriptors: Sequence[int]) -> Forked:
+        """If it dies before it answers, the child may exist all the same, and then speaks for itself."""
+        ours, herald = socket.socketpair()
+        with ours:
+            with herald, contextlib.suppress(GoneError):
+                return Forked(*await self.ask(request, [herald.fileno(), *descriptors]))
+            ours.setblocking(False)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CAUSE_SECONDS):
+                    if announcement := await self._loop.sock_recv(ours, 1024):
+                        return Forked(*pickle.loads(announcement))
+        raise GoneError
+
     def _send_next(self) -> None:
         request, descriptors, _ = self._requests[0]
         self._begin_work()
@@ -183,7 +216,7 @@ class Parent(EngineProcess):
         try:
             socket.send_fds(self.channel, [pickle.dumps(request)], descriptors)
         except OSError:
-            self.kill()
+            self._hung_up()
 
     def _readable(self) -> None:
         try:
@@ -191,7 +224,7 @@ class Parent(EngineProcess):
         except ConnectionError:
             data = b""
         if not data:
-            return self.kill()
+            return self._hung_up()
         self._reply += data
         if (
             len(self._reply) >= LENGTH.size
@@ -221,30 +254,36 @@ class ForkServer(Parent):
         channel = self.child_channel.fileno()
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}
         module = ["-m", "nnhal.server.engine.fork_server"]
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", *module, str(channel), settings.log_level, settings.log_format],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[channel],
-            env=environment | {"OPENBLAS_NUM_THREADS": "1"},  # a pool's threads would not survive a fork
-            process_group=0,
-        )
+        try:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", *module, str(channel), settings.log_level, settings.log_format],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[channel],
+                env=environment | {"OPENBLAS_NUM_THREADS": "1"},  # a pool's threads would not survive a fork
+                process_group=0,
+            )
+        except OSError:
+            self.child_channel.close()
+            self.kill()
+            raise
         self.born(None, Forked(self._child.pid, 0))
 
     def _close(self) -> None:
         super()._close()
-        with contextlib.suppress(OSError):
-            os.killpg(self._child.pid, signal.SIGKILL)
-        self._child.communicate()
+        if self.pid:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._child.communicate()
 
-    async def _reap(self, pid: int) -> Ending:
-        return Ending(self._child.returncode)
+    def _reap_soon(self) -> None:
+        self._exit_code = self._child.returncode
 
 
 _background: set[asyncio.Task[Any]] = set()
 
 
-def in_background(work: Any) -> asyncio.Task[Any]:
+def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """The event loop alone would not keep the task alive."""
     _background.add(task := asyncio.create_task(work))
     task.add_done_callback(_background.discard)

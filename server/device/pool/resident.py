@@ -32,7 +32,7 @@ class ResidentModel:
     info: ModelInfo = field(init=False)
     loaded_bytes: int = 0  # what its loader grew by
     loader: "Loader | None" = None
-    reloading: "asyncio.Task[Loader] | None" = None
+    reloading: "asyncio.Task[Loader | HalError] | None" = None
     # Workers that loaded it for themselves, and the idle ones of those by their number of threads.
     own_workers: set[Worker] = field(default_factory=set)
     own_idle: dict[int, list[Worker]] = field(default_factory=lambda: collections.defaultdict(list))

@@ -1,5 +1,7 @@
 """The front's handle to a worker process."""
 
+import contextlib
+import mmap
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -39,10 +41,14 @@ class Listener(Protocol):
 
 class Worker(EngineProcess):
     def __init__(self, account: Account, on_work: Callable[[EngineProcess], None]) -> None:
-        self.descriptor = host.anonymous_file("nnhal-slots")
-        os.ftruncate(self.descriptor, account.limit + _ROOM_FOR_MESSAGES)
-        super().__init__(account)
-        self.slots = Slots(self.descriptor, self.channel)
+        with contextlib.ExitStack() as undo:  # each step takes a descriptor, and so may fail
+            self.descriptor = host.anonymous_file("nnhal-slots")
+            undo.callback(os.close, self.descriptor)
+            os.ftruncate(self.descriptor, account.limit + _ROOM_FOR_MESSAGES)
+            memory = undo.enter_context(mmap.mmap(self.descriptor, 0))
+            super().__init__(account)
+            undo.pop_all()
+        self.slots = Slots(memory, self.channel)
         self.slots.rewind()
         self.family: set[Worker] = set()  # those with the same loader, or that loaded the same model
         self.idle_among: list[Worker] = []
@@ -56,12 +62,13 @@ class Worker(EngineProcess):
         self._on_work = on_work
         self._listener: Listener | None = None
         self._touched_bytes = 0
-        self._last_progress = Progress(0.0, 0, 0.0, False)
+        self._last_progress: Progress | None = None  # once the slots have gone
 
     @property
     def progress(self) -> Progress:
-        if not self.alive:
-            return self._last_progress
+        return self._last_progress or self._read_progress()
+
+    def _read_progress(self) -> Progress:
         cells = self.slots.progress
         return Progress(cells[TURN_STARTED], int(cells[ORDER]), cells[ORDER_STARTED], bool(cells[COMPILING]))
 
@@ -98,7 +105,7 @@ class Worker(EngineProcess):
         try:
             self.slots.send((key, orders))
         except OSError:
-            self.kill()
+            self._hung_up()
 
     def stop(self, error: HalError, *, may_retry: bool = False, crashed: bool = False) -> None:
         """Kills it, for a reason that the running execution is given."""
@@ -111,7 +118,7 @@ class Worker(EngineProcess):
         try:
             report = self.slots.receive()
         except (EOFError, ConnectionError):
-            return self.kill()
+            return self._hung_up()
         if isinstance(report, HalError):  # it could not load its model
             return self.stop(report, crashed=True)
         self._touched_bytes = max(self._touched_bytes, self.slots.memory.tell())
@@ -127,8 +134,7 @@ class Worker(EngineProcess):
         return max(self._touched_bytes, self.slots.memory.tell())
 
     def _close(self) -> None:
-        cells = self.slots.progress
-        self._last_progress = Progress(cells[TURN_STARTED], int(cells[ORDER]), cells[ORDER_STARTED], False)
+        self._last_progress = self._read_progress()
         self.slots.close()
         listener, self._listener = self._listener, None
         if listener:
@@ -137,7 +143,7 @@ class Worker(EngineProcess):
     async def _report_death(self, listener: Listener) -> None:
         ending = await self.ending()
         message = f"model {self.label!r} crashed its engine process ({ending})"
-        innocent = ending.came_from_outside or not self.progress.turn_started
+        innocent = not (ending.is_crash and self.progress.turn_started)
         listener.lost(
             Loss(HalError(ErrorStatus.GENERAL_FAILURE, message), self.progress, innocent, crashed=True)
         )

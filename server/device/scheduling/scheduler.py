@@ -1,6 +1,7 @@
 """Admits jobs, hands them to workers as the policy says, and answers each exactly once."""
 
 import asyncio
+import bisect
 import itertools
 import logging
 import math
@@ -13,10 +14,11 @@ from nnhal.server.device.caller import Client, expired_on_arrival
 from nnhal.server.device.pool.pool import Pool
 from nnhal.server.device.scheduling import policy
 from nnhal.server.device.scheduling.fair_queue import FairQueue
-from nnhal.server.device.scheduling.job import Job, Terms
+from nnhal.server.device.scheduling.job import Job
 from nnhal.server.device.scheduling.stacking import stack_key
 from nnhal.server.device.scheduling.turn import Answers, Turn
 from nnhal.server.device.timers import Ticker, call_at
+from nnhal.server.engine.messages import cannot_start
 from nnhal.server.settings import MB, Settings
 
 log = logging.getLogger("nnhal")
@@ -42,6 +44,14 @@ class _Backoff:
     timer: asyncio.TimerHandle | None = None
 
 
+_Culprit = tuple[Client, int]
+
+
+def _culprit(job: Job) -> _Culprit:
+    """It names the model by its key, so that remembering a crash does not keep the model loaded."""
+    return job.client, job.terms.model.resident.key
+
+
 class Scheduler:
     """The jobs of one call are of one client, on the same terms and with the same profile."""
 
@@ -52,7 +62,7 @@ class Scheduler:
         self._pool = pool
         self._settings = settings
         self._queue = FairQueue()
-        self._backoffs: dict[tuple[Client, Terms], _Backoff] = {}
+        self._backoffs: dict[_Culprit, _Backoff] = {}
         self._crowded_until = 0.0
         self._watching = Ticker(_WATCH_SECONDS, self._watch)
 
@@ -128,7 +138,7 @@ class Scheduler:
         """Answers now. A queued job never runs, and a running one is killed unless it ends promptly."""
         if not job.done:
             self._queue.remove(job)
-            if self._backoffs and (backoff := self._backoffs.get((job.client, job.terms))) and backoff.held:
+            if self._backoffs and (backoff := self._backoffs.get(_culprit(job))) and backoff.held:
                 backoff.held.pop(job, None)
             self._answer(job, error)
 
@@ -140,7 +150,7 @@ class Scheduler:
     def crashed(self, job: Job, error: HalError) -> None:
         log.warning("%s", error.message, extra={"fields": {"caller": job.terms.caller.name}})
         job.terms.model.statistics.crashes += 1
-        backoff = self._backoffs.setdefault(key := (job.client, job.terms), _Backoff())
+        backoff = self._backoffs.setdefault(key := _culprit(job), _Backoff())
         backoff.seconds = min(max(2 * backoff.seconds, _FIRST_BACKOFF_SECONDS), _LONGEST_BACKOFF_SECONDS)
         backoff.held = (backoff.held or {}) | dict.fromkeys(self._queue.remove_all(job.terms, job.client))
         if backoff.timer:
@@ -156,13 +166,13 @@ class Scheduler:
                 self._answer(job, error)
 
     def _push(self, jobs: Sequence[Job], *, first: bool = False) -> None:
-        backoff = self._backoffs.get((jobs[0].client, jobs[0].terms)) if self._backoffs else None
+        backoff = self._backoffs.get(_culprit(jobs[0])) if self._backoffs else None
         if backoff and backoff.held is not None:
             backoff.held.update(dict.fromkeys(jobs))
         else:
             self._queue.push(jobs, first=first)
 
-    def _end_backoff(self, key: tuple[Client, Terms]) -> None:
+    def _end_backoff(self, key: _Culprit) -> None:
         backoff = self._backoffs[key]
         held, backoff.held = sorted(backoff.held or (), key=lambda job: job.received), None
         backoff.timer = call_at(time.monotonic() + _FORGIVEN_SECONDS, self._backoffs.pop, key)
@@ -184,13 +194,14 @@ class Scheduler:
 
     def _fitting(self, jobs: list[Job]) -> list[Job]:
         """Those that can share a turn with the first. The rest go back."""
+        room = _TURN_BYTES
         if jobs[0].terms.max_batch:
-            key = stack_key(jobs[0])
-            fitting = [job for job in jobs if stack_key(job) == key]
-            self.requeue([job for job in jobs if job not in fitting])
-            return fitting
-        sizes = itertools.accumulate([job.leased_bytes for job in jobs])
-        count = max(sum([size <= _TURN_BYTES for size in sizes]), 1)
+            key, room = stack_key(jobs[0]), jobs[0].client.account.limit
+            others = {job: None for job in jobs if stack_key(job) != key}
+            self.requeue(list(others))
+            jobs = [job for job in jobs if job not in others]
+        sizes = [job.profile.input_bytes + job.profile.output_bytes + len(job.state or b"") for job in jobs]
+        count = max(bisect.bisect(list(itertools.accumulate(sizes)), room), 1)
         self.requeue(jobs[count:])
         return jobs[:count]
 
@@ -203,9 +214,8 @@ class Scheduler:
         try:
             worker = self._pool.take(resident, threads, terms.caller.account)
         except OSError as error:
-            message = f"cannot start an engine process: {error.strerror}"
             for job in jobs:
-                self._answer(job, HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message))
+                self._answer(job, cannot_start(error))
             return
         self.turns.append(turn := Turn(jobs, worker, threads, self))
         turn.send()

@@ -109,6 +109,7 @@ class Turn:
 
     def lost(self, loss: Loss) -> None:
         """Only the execution that was running is to blame, and of a stack nobody can tell which that is."""
+        self._charge(time.monotonic() - self._sent)
         kept = [self._jobs[position] for position in self._kept]
         if not (loss.progress.turn_started or loss.may_retry):
             blamed = kept  # the model could not be loaded
@@ -176,7 +177,6 @@ class Turn:
 
 def _claim(job: Job, output_bytes: int) -> HalError | None:
     """Outputs of open shape were admitted on a guess, and large ones are copied on their way out."""
-    job.profile.output_bytes = output_bytes
     if job.lease and output_bytes > _LARGE_OUTPUT_BYTES:
         more = max(job.profile.input_bytes + output_bytes - job.leased_bytes, 0)
         try:
@@ -186,4 +186,5 @@ def _claim(job: Job, output_bytes: int) -> HalError | None:
         except HalError as error:
             job.outputs = ()
             return error.copy()
+    job.profile.output_bytes = output_bytes  # a size that was refused would bar every later job
     return None
