@@ -10,17 +10,18 @@ from nnhal.server.process import tuning
 from nnhal.server.process.logs import configure_logs
 
 
-def main(channel: str, log_level: str, log_format: str) -> None:
+def serve(channel: int) -> None:
     tuning.end_group_with(sys.stdin.fileno())
-    configure_logs(log_level, log_format)
+    tuning.name_process("nnhal-engine")
     gc.disable()  # collecting while a large graph is being built takes a third of the time
     load_runtimes()
     tuning.yield_to_front()
     tuning.dump_no_core()
     gc.freeze()
     tuning.trim_heap()
-    Loader(socket.socket(fileno=int(channel)), memory_limit=0).serve()
+    Loader(socket.socket(fileno=channel), memory_limit=0).serve()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    configure_logs(*sys.argv[2:])
+    serve(int(sys.argv[1]))

@@ -1,86 +1,41 @@
-"""The front, which holds the sockets. It gets its settings from its supervisor, and ends with it."""
+"""The front, which holds the sockets. It gets its settings from its supervisor, and ends with it.
 
-import asyncio
+Its imports are most of the time to a first answer. Those that the fork server needs too are done once, before
+that is forked. Then each does the rest of its own, side by side.
+"""
+
 import gc
-import json
-import logging
-import os
-import signal
+import importlib
 import sys
-import threading
-import time
 
-import uvloop
-
-from nnhal.hal import HalError
-from nnhal.server.process import tuning
+from nnhal.server.process import launch, tuning
 from nnhal.server.process.logs import configure_logs
-from nnhal.server.rpc.server import Server
 from nnhal.server.settings import Settings
 
-log = logging.getLogger("nnhal")
-
-_TRIM_SECONDS = 1.0
-_BUSY_SECONDS_BETWEEN_TRIMS = 60.0
+_COMMON = ["nnhal.hal", "nnhal.server.engine.messages", "nnhal.server.process.host", "importlib.metadata"]
 
 
 def main() -> None:
-    settings = Settings.from_json(sys.stdin.buffer.readline())
+    gc.disable()  # imports leave little garbage, and scanning what they make would slow them
+    settings, reports = Settings.from_json(sys.stdin.buffer.readline()), int(sys.argv[1])
     configure_logs(settings.log_level, settings.log_format)
-    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    threading.Thread(target=_return_free_memory, daemon=True).start()
     tuning.allow_all_open_files()
     tuning.adopt_orphans()
-    uvloop.run(_serve(settings))
+    for module in _COMMON:
+        importlib.import_module(module)
+    launch.fork_ahead(_become_fork_server, private=reports)
+
+    from nnhal.server.process import serving
+
+    gc.freeze()
+    gc.enable()
+    serving.run(settings)
 
 
-async def _serve(settings: Settings) -> None:
-    try:
-        server = Server(settings)
-        beating = asyncio.create_task(_beat(settings))
-        await server.start()
-    except HalError as error:
-        _report(error=error.message)
-        os._exit(1)
-    terminated = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
-    gc.freeze()  # what start-up made need never be scanned again
-    gc.set_threshold(5000)  # nor a frame's jobs, which go by themselves
-    _report(ready=server.address)
-    log.info("ready", extra={"fields": server.summary()})
-    await terminated.wait()
-    log.info("draining")
-    await server.drain()
-    server.close()
-    beating.cancel()
-    os._exit(0)  # gRPC is left running, since stopping it would cancel calls
+def _become_fork_server(channel: int) -> None:
+    from nnhal.server.engine import fork_server
 
-
-async def _beat(settings: Settings) -> None:
-    while True:
-        _report(alive=True)
-        await asyncio.sleep(settings.stuck_timeout / 4)
-
-
-def _report(**news: object) -> None:
-    os.write(int(sys.argv[1]), json.dumps(news).encode() + b"\n")
-
-
-def _exit_with_supervisor() -> None:
-    os.read(sys.stdin.fileno(), 1)  # the supervisor holds the other end, and writes no more
-    os._exit(1)
-
-
-def _return_free_memory() -> None:
-    trimmed_at = 0.0
-    while True:
-        before = time.process_time()
-        time.sleep(_TRIM_SECONDS)
-        worked = time.process_time()
-        quiet = worked - before < _TRIM_SECONDS / 20
-        if worked - trimmed_at > (0.02 if quiet else _BUSY_SECONDS_BETWEEN_TRIMS):
-            tuning.trim_heap()
-            trimmed_at = time.process_time()
+    fork_server.serve(channel)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from nnhal.server.process.launch import environment_for_engines
 from nnhal.server.process.logs import configure_logs
 from nnhal.server.settings import Settings
 from nnhal.server.tokens import TokensFile
@@ -23,7 +24,6 @@ _STARTUP_SECONDS = 60.0
 _LONGEST_PAUSE = 5.0
 _ENVIRONMENT = {
     "GRPC_VERBOSITY": "NONE",
-    "OPENBLAS_NUM_THREADS": "1",  # the front has no use for a pool
     # glibc would hand each tensor's pages back to the kernel, and faulting them in again costs more than
     # sending them. Each process trims its heap when it is quiet, which only the main arena allows.
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
@@ -76,7 +76,7 @@ class Supervisor:
     def _run_process(self) -> int:
         reports, theirs = os.pipe()
         command = [sys.executable, "-P", "-m", "nnhal.server.process.front", str(theirs)]
-        environment = _ENVIRONMENT | os.environ
+        environment = _ENVIRONMENT | environment_for_engines()
         self._error = ""
         with (
             os.fdopen(reports, "rb", buffering=0) as lines,

@@ -14,7 +14,7 @@ import psutil
 
 _LIBC = ctypes.CDLL(None)
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _ENGINE_NICENESS = 5
 _UNTOUCHED_BYTES = 256 * 2**20  # thread stacks, and what runtimes reserve ahead of need
 
@@ -36,6 +36,12 @@ def adopt_orphans() -> None:
     """A worker that outlives its loader then becomes this process's child, which can reap it."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def name_process(name: str) -> None:
+    """As `top` and `pgrep` show it. A fork's command line is still its parent's."""
+    if sys.platform == "linux":
+        _LIBC.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def end_group_with(lifeline: int) -> None:

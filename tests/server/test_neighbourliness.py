@@ -62,7 +62,7 @@ def test_a_model_is_cached_by_content_wherever_its_file_lies(device, tmp_path):
 
 
 def test_the_front_loads_no_runtime_and_engines_hold_no_socket_or_secret(tmp_path):
-    environment = {**os.environ, "NNHAL_TOKEN": "secret"}
+    environment = {**os.environ, "NNHAL_TOKEN": "secret", "OPENBLAS_NUM_THREADS": "4"}
     with Served({"env": environment}) as server, connect(server.target) as device:
         device.prepare(adder()).run(X)
         device.prepare(wide_onnx(tmp_path)).run(np.ones((1, 8), np.float32))
@@ -75,6 +75,9 @@ def test_the_front_loads_no_runtime_and_engines_hold_no_socket_or_secret(tmp_pat
             assert not engine.net_connections("inet")
             assert "NNHAL_TOKEN" not in engine.environ()
         assert engines[0].num_threads() == 1  # or its forks would lack the others
+        assert engines[0].num_fds() == 4  # the standard three and its channel
+        assert engines[0].name() == "nnhal-engine" != front.name()
+        assert "cygrpc" not in " ".join(each.path for each in engines[0].memory_maps())  # forked before it
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ import os
 import pickle
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Coroutine, Sequence
@@ -19,6 +18,7 @@ from nnhal.hal import HalError
 from nnhal.server.device.ledger import Account
 from nnhal.server.engine.messages import LENGTH, Forked, Reap, Request
 from nnhal.server.process import host
+from nnhal.server.process.launch import Channels, launch_fork_server
 from nnhal.server.settings import MB, Settings
 
 T = TypeVar("T")
@@ -28,7 +28,6 @@ _FORK_BYTES = 4 * MB
 _FAULTS_WORTH_A_WALK = 256
 _CAUSE_SECONDS = 1.0  # how long to wait for a busy parent to tell how its child ended
 _UNREADABLE = (psutil.Error, OSError)  # the process has gone, or the front has no descriptor to spare
-_SECRETS = ("NNHAL_TOKEN", "NNHAL_TLS")
 
 
 class GoneError(Exception):
@@ -54,8 +53,8 @@ class Ending(NamedTuple):
 class EngineProcess:
     """It exists here before it is forked, so that work can be queued for it meanwhile."""
 
-    def __init__(self, account: Account) -> None:
-        self.channel, self.child_channel = socket.socketpair()  # first, since it may fail
+    def __init__(self, account: Account, channels: Channels | None = None) -> None:
+        self.channel, self.child_channel = channels or socket.socketpair()  # first, since it may fail
         self.channel.setblocking(False)
         self.account = account
         self.lease = account.charge(_FORK_BYTES)
@@ -177,8 +176,10 @@ class EngineProcess:
 class Parent(EngineProcess):
     """The fork server or a loader. It answers one request at a time."""
 
-    def __init__(self, account: Account, on_work: Callable[[EngineProcess], None]) -> None:
-        super().__init__(account)
+    def __init__(
+        self, account: Account, on_work: Callable[[EngineProcess], None], channels: Channels | None = None
+    ) -> None:
+        super().__init__(account, channels)
         self._on_work = on_work
         self._requests: collections.deque[tuple[Request, Sequence[int], asyncio.Future[Any]]] = (
             collections.deque()
@@ -250,34 +251,18 @@ class ForkServer(Parent):
     """All engine processes are in its process group, and end when it or the front does."""
 
     def __init__(self, settings: Settings, on_work: Callable[[EngineProcess], None]) -> None:
-        super().__init__(Account(sys.maxsize), on_work)  # like the front's own code, it is not on the ledger
-        channel = self.child_channel.fileno()
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}
-        module = ["-m", "nnhal.server.engine.fork_server"]
-        try:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", *module, str(channel), settings.log_level, settings.log_format],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[channel],
-                env=environment | {"OPENBLAS_NUM_THREADS": "1"},  # a pool's threads would not survive a fork
-                process_group=0,
-            )
-        except OSError:
-            self.child_channel.close()
-            self.kill()
-            raise
+        self._child = launch_fork_server(settings)
+        # Like the front's own code, it is not on the ledger.
+        super().__init__(Account(sys.maxsize), on_work, self._child.channels)
         self.born(None, Forked(self._child.pid, 0))
 
     def _close(self) -> None:
         super()._close()
-        if self.pid:
-            with contextlib.suppress(OSError):
-                os.killpg(self.pid, signal.SIGKILL)
-            self._child.communicate()
+        with contextlib.suppress(OSError):
+            os.killpg(self._child.pid, signal.SIGKILL)
 
     def _reap_soon(self) -> None:
-        self._exit_code = self._child.returncode
+        self._exit_code = self._child.reap()
 
 
 _background: set[asyncio.Task[Any]] = set()
