@@ -35,13 +35,19 @@ def connect(
     token: str | None = None,
     tls: Tls | bool | None = None,
     timeout: float = CONNECT_TIMEOUT,
+    transport: str = "",
 ) -> Device[Blocking]:
     """`timeout` is the time allowed for reaching the server, now and whenever the connection is lost.
 
     `tls=True` trusts the public authorities, and a `Tls` names other files. A `token` for another machine
     turns TLS on by itself: only `tls=False` sends it in clear.
+
+    `transport` is what carries executions: "shm", "tcp", "grpc", or "auto" for the quickest that can be had.
+    It defaults to the variable NNHAL_TRANSPORT, or else "auto".
     """
-    return finish(Device[Blocking]._connect(BlockingRuntime(), Endpoint(target, token, tls), timeout))
+    return finish(
+        Device[Blocking]._connect(BlockingRuntime(), Endpoint(target, token, tls, transport), timeout)
+    )
 
 
 def embedded(**settings: object) -> Device[Blocking]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nnhal.client._channels.region import WORTH_SHARING
 from nnhal.client._encoding.requests import EncodedRequest, encode_request
 from nnhal.client._encoding.tensors import checked_array, raw_bytes
 from nnhal.client._session.connection import Connection
@@ -36,6 +37,7 @@ _INPUTS = ExecuteRequest.INPUTS_FIELD_NUMBER
 class _Layout(NamedTuple):
     headers: list[bytes]
     shapes: bytes
+    nbytes: int
 
 
 class ArgumentEncoder:
@@ -51,6 +53,7 @@ class ArgumentEncoder:
         self._connection = connection
         self.inputs = inputs
         self.outputs = outputs
+        self.output_bytes = sum(info.nbytes or 0 for info in outputs)  # a guess, if their shapes are open
         namings = [*(signature.input_names for signature in signatures), [info.name for info in inputs]]
         self._positions = {name: position for names in namings for position, name in enumerate(names)}
         self._layouts: dict[object, _Layout] = {}  # for the dtypes and shapes that have passed the checks
@@ -69,15 +72,21 @@ class ArgumentEncoder:
             if any(value is None or isinstance(value, Buffer | ServerMemory) for value in args):
                 return self.encode_whole(args, None, ExecutionConfig())
             layout = self._layout_of(args)
+        if (
+            layout.nbytes + self.output_bytes >= WORTH_SHARING
+            and (region := self._connection.latest.links.region)
+            and (shared := region.capture(args, self.output_bytes))
+        ):
+            return EncodedRequest(b"", layout.shapes, shared=shared)
         start = head and head + layout.shapes
         pieces: list[Any] = [start]
         for header, array in zip(layout.headers, args):  # noqa: B905
             pieces += header, array
         try:
-            return EncodedRequest(b"".join(pieces), layout.shapes)
+            return EncodedRequest(b"".join(pieces), layout.shapes, 0, True, None, bool(head))
         except TypeError:  # an array is not contiguous
             pieces = [start, *tensor_fields(_INPUTS, map(np.ascontiguousarray, args))]
-            return EncodedRequest(b"".join(pieces), layout.shapes)
+            return EncodedRequest(b"".join(pieces), layout.shapes, 0, True, None, bool(head))
 
     def arrange(self, args: Sequence[object], named: Mapping[str, object]) -> list[Argument]:
         """One checked value for each input, in order."""
@@ -147,7 +156,9 @@ class ArgumentEncoder:
             )
             headers = [field_header(_INPUTS, array.nbytes) for array in arrays]
             layout = self._layouts[key] = _Layout(
-                headers, ExecuteRequest(input_shapes=shapes).SerializeToString()
+                headers,
+                ExecuteRequest(input_shapes=shapes).SerializeToString(),
+                sum(array.nbytes for array in arrays),
             )
         return layout
 

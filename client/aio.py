@@ -30,9 +30,12 @@ def connect(
     token: str | None = None,
     tls: Tls | bool | None = None,
     timeout: float = CONNECT_TIMEOUT,
+    transport: str = "",
 ) -> Awaited[Device[Asyncio]]:
     """Takes what `nnhal.client.connect` takes."""
-    return Awaited(Device[Asyncio]._connect(AsyncioRuntime(), Endpoint(target, token, tls), timeout))
+    return Awaited(
+        Device[Asyncio]._connect(AsyncioRuntime(), Endpoint(target, token, tls, transport), timeout)
+    )
 
 
 def embedded(**settings: object) -> Awaited[Device[Asyncio]]:

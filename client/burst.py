@@ -44,8 +44,10 @@ class Burst(Resource[F]):
         loop_timeout: float | None = None,
         **named: object,
     ) -> Coro[list[Array]]:
-        """As `PreparedModel.run`, and quicker."""
-        return self._submit(inputs, named, timeout, loop_timeout)._result()
+        """As `PreparedModel.run`, in its turn among the burst's other executions."""
+        if self._runtime.has_event_loop:
+            return self._submit(inputs, named, timeout, loop_timeout)._result()
+        return self._run_here(self._call(inputs, named, timeout, loop_timeout))
 
     def submit(
         self,
@@ -146,7 +148,22 @@ class Burst(Resource[F]):
 
         return ReadAhead(self._dispatcher, submit, items, in_flight, timeout)
 
+    async def _run_here(self, call: BurstCall) -> list[Array]:
+        await self._dispatcher.run_here(call)
+        outputs: list[Array] = await call._result()
+        return outputs
+
     def _submit(
+        self,
+        inputs: Sequence[object],
+        named: Mapping[str, object],
+        timeout: float | None,
+        loop_timeout: float | None,
+    ) -> Pending[F]:
+        self._dispatcher.submit(call := self._call(inputs, named, timeout, loop_timeout))
+        return call
+
+    def _call(
         self,
         inputs: Sequence[object],
         named: Mapping[str, object],
@@ -164,9 +181,7 @@ class Burst(Resource[F]):
         except HalError as error:
             dispatcher.queue.fail(None, error)
             raise
-        call: Pending[F] = Pending(dispatcher, encoded, deadline)
-        dispatcher.submit(call)
-        return call
+        return Pending(dispatcher, encoded, deadline)
 
     def _execute(
         self, request: Request, identifiers: Sequence[int] | None, config: ExecutionConfig, deadline_ns: int

@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
+from numpy.typing import DTypeLike
 
 from nnhal.client._encoding.tensors import as_array, raw_bytes
 from nnhal.client._runtime.base import Coro, Runtime
@@ -83,6 +84,21 @@ class Device(Resource[F]):
     @property
     def target(self) -> str:
         return self._connection.endpoint.target
+
+    @property
+    def transport(self) -> str:
+        """What carries executions at present: "shm", "tcp" or "grpc"."""
+        return self._connection.latest.links.transport
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
+        """An array that the server reads where it is, if they share memory, and otherwise an ordinary one.
+
+        Unlike other inputs it is not copied as it is submitted, so leave it alone until the result comes.
+        """
+        array, region = np.empty(shape, dtype), self._connection.latest.links.region
+        if region and not array.dtype.hasobject and (taken := region.allocate(array.nbytes)):
+            return np.ndarray(array.shape, array.dtype, taken[0])
+        return array
 
     @api_method
     async def prepare(

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,6 +15,8 @@ from nnhal.hal.errors import invalid, require
 
 File: TypeAlias = str | os.PathLike[str]
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
+
+TRANSPORTS = ("auto", "shm", "tcp", "grpc")
 
 # A lost server is noticed within the sum of these two. The server permits pings this frequent.
 _PING_AFTER_MS, _PING_TIMEOUT_MS = 4000, 5000
@@ -43,6 +46,14 @@ class Tls:
         require(bool(self.cert) == bool(self.key), "a client certificate and its key go together")
         return grpc.ssl_channel_credentials(*map(_read_pem, (self.ca, self.key, self.cert)))
 
+    def context(self) -> ssl.SSLContext:
+        """The same trust, for a direct channel."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.load_verify_locations(self.ca) if self.ca else context.load_default_certs()
+        if self.cert:
+            context.load_cert_chain(self.cert, self.key)
+        return context
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -50,8 +61,14 @@ class Endpoint:
     token: str | None = field(default=None, repr=False)
     # None is TLS when a token would otherwise leave this machine in clear.
     tls: Tls | bool | None = None
+    transport: str = ""  # one of TRANSPORTS; empty takes NNHAL_TRANSPORT, or else "auto"
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "transport", self.transport or os.environ.get("NNHAL_TRANSPORT") or "auto")
+        require(
+            self.transport in TRANSPORTS,
+            f"the transport is one of {', '.join(TRANSPORTS)}, got {self.transport!r}",
+        )
         require(
             self.token is None or re.fullmatch(r"[!-~]{1,4096}", self.token.strip()),
             "a token is one word of printable ASCII",
@@ -68,6 +85,12 @@ class Endpoint:
     @property
     def encrypted(self) -> bool:
         return bool(self.token and not is_local(self.target)) if self.tls is None else bool(self.tls)
+
+    @property
+    def host(self) -> str:
+        """Empty if the target is not a HOST:PORT."""
+        match = re.fullmatch(r"(?:dns:///)?(?:\[(.+)]|(?!unix:)([^:/]+))(?::\d+)?", self.target)
+        return (match[1] or match[2]) if match else ""
 
     def channel(self, api: Any = grpc) -> Any:
         """A new channel of `grpc` or of `grpc.aio`."""

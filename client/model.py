@@ -7,12 +7,19 @@ from typing import Self
 
 from nnhal.client._arguments import ArgumentEncoder
 from nnhal.client._burst.read_ahead import Items
-from nnhal.client._encoding.requests import EncodedRequest, PoolTracker, encode_request, execution_config
-from nnhal.client._encoding.tensors import arrays_of, parse_outputs, to_array
+from nnhal.client._encoding.requests import (
+    EncodedRequest,
+    PoolTracker,
+    encode_request,
+    execution_config,
+    target_field,
+)
+from nnhal.client._encoding.tensors import arrays_of
 from nnhal.client._runtime.base import Coro
 from nnhal.client._runtime.deadlines import deadline_in, deadline_in_ns, time_left
 from nnhal.client._runtime.flavours import F, Resource, api_method
 from nnhal.client._session.connection import Connection
+from nnhal.client._session.executions import execute_by_grpc, execute_on
 from nnhal.client._session.model_handle import ModelHandle
 from nnhal.client._session.objects import Handle
 from nnhal.client._session.sources import ModelSource
@@ -21,11 +28,11 @@ from nnhal.client.execution import Execution
 from nnhal.client.fence import Fence, handles_of
 from nnhal.client.pipeline import IN_FLIGHT, Pipeline
 from nnhal.client.storage import Buffer
-from nnhal.hal import ExecutionConfig, ExecutionResult, ModelSignature, Partition, Request, TensorInfo
+from nnhal.hal import ExecutionConfig, ExecutionResult, ModelSignature, Partition, Request, TensorInfo, Timing
 from nnhal.hal.errors import invalid
 from nnhal.hal.ev.frontend import FrameMapper, FrameMapping
 from nnhal.hal.model import Bytes, TensorSpec
-from nnhal.hal.serde import from_bytes, from_proto
+from nnhal.hal.serde import from_proto
 from nnhal.hal.tensor import Array
 from nnhal.protos.v1 import prepared_model_pb2 as pb
 from nnhal.protos.v1 import request_pb2
@@ -213,31 +220,38 @@ class PreparedModel(Resource[F]):
         return Burst(self._handle, self._encoder, stateful=stateful, measure_timing=measure_timing)
 
     def _encode(self, inputs: Sequence[object], named: Mapping[str, object]) -> EncodedRequest:
-        return self._encoder.encode(inputs, named, _model_field(self._handle.latest.name))
+        return self._encoder.encode(inputs, named, target_field(self._handle.latest.name))
 
     async def _run(
         self, encoded: EncodedRequest, deadline: float, kept: Sequence[Buffer[F] | None] | None
     ) -> list[Array]:
         if encoded.shapes is None:
             return arrays_of(await self._execute_request(encoded, deadline), self.outputs, kept)
-        data = await self._execute("IPreparedModel/executeSynchronously", encoded, deadline)
-        reply, outputs = parse_outputs(request_pb2.ExecutionResult, data)
-        return [
-            to_array(output, info.dtype, shape.dimensions[:])
-            for output, shape, info in zip(outputs, reply.output_shapes, self.outputs, strict=True)
-        ]
+        return (await self._execute_short(encoded, deadline))[0]
+
+    def _execute_short(
+        self, encoded: EncodedRequest, deadline: float, *, timed: bool = False
+    ) -> Awaitable[tuple[list[Array], Timing]]:
+        async def send(model: Handle) -> tuple[list[Array], Timing]:
+            if not (link := await model.session.links.acquire(deadline)):
+                return await execute_by_grpc(model, encoded, self.outputs, deadline, timed)
+            outputs, timing = await execute_on(link, model, encoded, self.outputs, deadline, timed)
+            if model.session.links.region:
+                self._encoder.output_bytes = sum([array.nbytes for array in outputs])
+            return outputs, timing
+
+        return self._handle.use(send, deadline, resendable=True)
 
     async def _execute_request(self, encoded: EncodedRequest, deadline: float) -> ExecutionResult:
-        data = await self._execute("IPreparedModel/executeSynchronouslyWithConfig", encoded, deadline)
-        return from_bytes(ExecutionResult, data)
+        def send(model: Handle) -> Awaitable[request_pb2.ExecutionResult]:
+            method = "IPreparedModel/executeSynchronouslyWithConfig"
+            return model.session.call(
+                method, encoded.fields + target_field(model.name), request_pb2.ExecutionResult, deadline
+            )
 
-    def _execute(self, method: str, encoded: EncodedRequest, deadline: float) -> Awaitable[bytes]:
-        def send(model: Handle) -> Awaitable[bytes]:
-            data, field = encoded.fields, _model_field(model.name)
-            # The handle may have been renewed meanwhile. In protobuf, the later of two values counts.
-            return model.session.call_raw(method, data if data.startswith(field) else data + field, deadline)
-
-        return self._handle.use(send, deadline, resendable=encoded.resendable)
+        return from_proto(
+            ExecutionResult, await self._handle.use(send, deadline, resendable=encoded.resendable)
+        )
 
     async def _execute_fenced(
         self, encoded: EncodedRequest, wait_for: Sequence[Fence[F]], deadline_ns: int, duration_ns: int
@@ -268,8 +282,3 @@ class PreparedModel(Resource[F]):
         submission = model.session.submit(head.SerializeToString() + encoded.fields, deadline)
         decode = functools.partial(arrays_of, infos=self.outputs, kept=kept)
         return Fence(model.session, submission.fence, submission, decode)
-
-
-@functools.lru_cache(256)
-def _model_field(handle: str) -> bytes:
-    return pb.ExecuteRequest(prepared_model=handle).SerializeToString()

@@ -1,6 +1,7 @@
 """Who may call: bearer tokens, TLS and client certificates, from files that may change while serving."""
 
 import asyncio
+import ssl
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,9 @@ class Access:
     def credentials(self) -> grpc.ServerCredentials | None:
         return self._tls.credentials() if self._tls else None
 
+    def ssl_context(self) -> ssl.SSLContext | None:
+        return self._tls.context if self._tls else None
+
     def identify(self, context: "grpc.aio.ServicerContext[Any, Any]", metadata: dict[str, Any]) -> str:
         """The caller's name: the token's if tokens are in use, or else the certificate's."""
         if self._tokens:
@@ -71,10 +75,11 @@ def refuse_exposure(settings: Settings) -> None:
         steps["authentication"] = _MAKE_TOKEN, "--tokens tokens"
     if not (settings.tls_cert or settings.behind_tls_proxy):
         steps["TLS"] = _MAKE_CERTIFICATE, "--tls-cert cert.pem --tls-key key.pem"
-    if steps and not is_local(settings.listen):
+    exposed = [each for each in (settings.listen, settings.direct_address) if each and not is_local(each)]
+    if steps and exposed:
         commands, flags = zip(*steps.values(), strict=True)
         lines = [
-            f"other machines can reach {settings.listen}, so it needs {' and '.join(steps)}. Run:",
+            f"other machines can reach {exposed[0]}, so it needs {' and '.join(steps)}. Run:",
             *(f"  {command}" for command in commands),
             "and start again with:",
             f"  {' '.join(flags)}",

@@ -28,6 +28,9 @@ def flag(name: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     listen: str = _setting("127.0.0.1:50051", "HOST:PORT or unix:PATH. Port 0 picks a free one.")
+    direct_listen: str = _setting(
+        "", "PORT or HOST:PORT for direct channels, or off. Empty is a free port on the host of --listen."
+    )
     cache_dir: str = _setting("", "Where models are kept by cache token. Empty keeps them in memory only.")
     model: tuple[str, ...] = _setting((), "NAME=PATH of a model that clients may open by name. Repeatable.")
     models_dir: str = _setting("", "A folder of models, each served under its file's or subfolder's name.")
@@ -81,6 +84,16 @@ class Settings:
             raise SettingsError("--tls-cert and --tls-key go together")
         if self.tls_client_ca and not self.tls_cert:
             raise SettingsError("--tls-client-ca needs --tls-cert and --tls-key")
+
+    @property
+    def direct_address(self) -> str:
+        """Empty if there is to be no direct port."""
+        on_unix = self.listen.startswith("unix")
+        if self.direct_listen == "off" or (not self.direct_listen and (on_unix or self.behind_tls_proxy)):
+            return ""
+        if not self.direct_listen or self.direct_listen.isdecimal():
+            return f"{'127.0.0.1' if on_unix else self.listen.rpartition(':')[0]}:{self.direct_listen or 0}"
+        return self.direct_listen
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -1,13 +1,16 @@
 """The server's certificate and its clients' authorities, from files that may change while serving."""
 
+import contextlib
 import logging
+import os
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import grpc
 
 from nnhal.hal.errors import invalid
+from nnhal.server.process.host import anonymous_file
 from nnhal.server.settings import Settings
 
 log = logging.getLogger("nnhal")
@@ -26,6 +29,7 @@ class TlsFiles:
                 [settings.tls_client_ca], _check_authorities, "refusing new connections"
             )
         self._changed = False
+        self.context = self._context()  # for direct channels
 
     def credentials(self) -> grpc.ServerCredentials:
         return grpc.dynamic_ssl_server_credentials(
@@ -37,7 +41,7 @@ class TlsFiles:
     def reload(self) -> None:
         for files in (self._identity, self._authorities):
             if files and files.reload():
-                self._changed = True
+                self._changed, self.context = True, self._context()
 
     def _take_change(self) -> grpc.ServerCertificateConfiguration | None:
         changed, self._changed = self._changed, False
@@ -48,6 +52,28 @@ class TlsFiles:
         authorities = self._authorities
         roots = authorities.contents[0] if authorities and not authorities.fault else None
         return grpc.ssl_server_certificate_configuration([(key, certificate)], roots)
+
+    def _context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.num_tickets = 0  # a resumed session would skip the check of its certificate
+        context.options |= ssl.OP_NO_TICKET
+        with _as_file(b"\n".join(self._identity.contents)) as path:
+            context.load_cert_chain(path)
+        if authorities := self._authorities:
+            context.verify_mode = ssl.CERT_REQUIRED
+            if not authorities.fault:
+                with _as_file(authorities.contents[0]) as path:
+                    context.load_verify_locations(path)
+        return context
+
+
+@contextlib.contextmanager
+def _as_file(contents: bytes) -> Iterator[str]:
+    """The ssl module reads keys only from paths, and the files may have changed since they were checked."""
+    with os.fdopen(anonymous_file("nnhal-tls"), "w+b", buffering=0) as file:
+        file.write(contents)
+        file.seek(0)
+        yield f"/dev/fd/{file.fileno()}"
 
 
 class _Watched:

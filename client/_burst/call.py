@@ -32,7 +32,7 @@ class BurstCall(Promise[Any]):
         self._callbacks = []
         self._carrier = carrier
         self.request = request
-        self.nbytes = len(request.fields)
+        self.nbytes = request.nbytes if request.shared else len(request.fields)
         self.deadline = deadline
 
     def cancel(self) -> None:

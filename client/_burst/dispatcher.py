@@ -11,6 +11,7 @@ from nnhal.client._burst.stream import BurstStream
 from nnhal.client._burst.timer import DeadlineTimer
 from nnhal.client._runtime import fork
 from nnhal.client._runtime.errors import CallDroppedError, is_connection_loss, object_lost, unavailable
+from nnhal.client._session.executions import execute_on
 from nnhal.client._session.model_handle import ModelHandle
 from nnhal.client._session.objects import Handle
 from nnhal.hal import ErrorStatus, HalError, TensorInfo
@@ -53,6 +54,27 @@ class Dispatcher:
             queue.unsent.append(call)
         if stream := self.stream:
             stream.wakeup.set()
+
+    async def run_here(self, call: BurstCall) -> None:
+        """For a thread that would only wait. If the burst is idle, it spares two hops between threads."""
+        queue, stream = self.queue, self.stream
+        if not stream or stream.sent or queue.unsent or queue.refusal or call.request.shapes is None:
+            return self.submit(call)
+        if not stream.session.usable or not (link := await stream.session.links.acquire(call.deadline)):
+            return self.submit(call)
+        try:
+            outputs, _ = await execute_on(link, stream.handle, call.request, self._outputs, call.deadline)
+        except HalError as error:
+            if not queue.stateful and (
+                is_connection_loss(error) or isinstance(error, CallDroppedError | NotFoundError)
+            ):
+                call.resent = True
+                return self.submit(call)
+            return queue.fail(call, error.copy())
+        except BaseException:
+            queue.fail(call, HalError(ErrorStatus.GENERAL_FAILURE, "the execution was cancelled"))
+            raise
+        return call.settle(outputs)
 
     def enforce_deadline(self, call: BurstCall) -> None:
         """For a submitted call that may have no waiter to do so."""
@@ -134,7 +156,9 @@ class Dispatcher:
             method, started = "IPreparedModel/configureExecutionBurst", time.monotonic()
             reply = await model.session.call(method, request, pb.ConfigureExecutionBurstReply, creates=True)
             self.network_seconds = time.monotonic() - started
-            stream = BurstStream(self.queue, model.session, reply.burst, self._outputs, self.measure_timing)
+            stream = BurstStream(
+                self.queue, Handle(model.session, reply.burst), self._outputs, self.measure_timing
+            )
             if stateful:
                 model.session.pins.add(stream)
             return stream

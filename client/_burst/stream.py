@@ -1,4 +1,4 @@
-"""One gRPC stream of a burst: calls into frames, and reply frames into outcomes."""
+"""A burst on one session: calls into frames, and reply frames into outcomes, on the quickest channel."""
 
 import collections
 import itertools
@@ -10,13 +10,17 @@ import numpy as np
 
 from nnhal.client._burst.call import BurstCall
 from nnhal.client._burst.queue import CallQueue
-from nnhal.client._encoding.tensors import arrays_of, parse_outputs
+from nnhal.client._channels.frames import parse_reply, placed_outputs
+from nnhal.client._channels.link import Link
+from nnhal.client._encoding.requests import EncodedRequest
+from nnhal.client._encoding.tensors import arrays_of
 from nnhal.client._runtime.errors import CallDroppedError, expired_unsent, is_connection_loss
 from nnhal.client._runtime.promise import AutoResetEvent
-from nnhal.client._session.session import Session
+from nnhal.client._session.objects import Handle
 from nnhal.hal import ExecutionResult, HalError, TensorInfo, Timing
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import from_proto
+from nnhal.hal.tensor import Array
 from nnhal.hal.wire.framing import field_header
 from nnhal.hal.wire.short_form import split_shapes
 from nnhal.protos.status import from_status
@@ -33,18 +37,21 @@ _FRAME_OVERHEAD = 4096
 _QUEUE_CALLS = 16
 _SMALL_CALL_BYTES = 16 * 1024
 _GATHER_SECONDS = 0.001
+# To move to a direct channel, it holds calls back until those sent are answered: for this long, this often.
+_MOVE_SECONDS, _MOVE_EVERY_SECONDS = 0.02, 1.0
+_SPENT = EncodedRequest(b"")
 
 
 class BurstStream:
     def __init__(
         self,
         queue: CallQueue,
-        session: Session,
-        handle: str,
+        handle: Handle,
         outputs: Sequence[TensorInfo],
         measure_timing: bool,
     ) -> None:
-        self.session = session
+        self.handle = handle
+        self.session = session = handle.session
         self.wakeup = AutoResetEvent(session.runtime)
         self.sent: dict[int, BurstCall] = {}
         self.cancels: collections.deque[int] = collections.deque()
@@ -52,7 +59,10 @@ class BurstStream:
         self._queue = queue
         self._outputs = outputs
         self._measure_timing = measure_timing
-        self._opening = pb.BurstFrame(burst=handle).SerializeToString()
+        self._target = pb.BurstFrame(burst=handle.name, keep_burst=True).SerializeToString()
+        self._link: Link | None = None  # None while it is on gRPC
+        self._opened = self._moving = False
+        self._move_by = 0.0
         self._ids = itertools.count(1)
         self._last_frame_at = 0.0
         # The sender writes one and the receiver the other, so they need no lock.
@@ -69,26 +79,56 @@ class BurstStream:
             raise
 
     async def _exchange(self) -> None:
-        self.session.on_retire.add(self.wakeup.set)
+        session, wake = self.session, self.wakeup.set
+        session.on_retire.add(wake)
+        session.links.on_idle.add(wake)
         try:
-            await self.session.exchange("IBurst/exchange", self._next_frame, self._on_frame)
+            while not (link := await session.links.acquire(math.inf)):
+                self._opened = self._moving = False
+                await session.exchange("IBurst/exchange", self._next_message, self._on_frame)
+                if not self._moving:
+                    return
+            self._link = link
+            await session.exchange_on(link, self._next_frame, self._on_frame, wake)
         finally:
             with self._queue.lock:
                 self.ended = True
-            self.session.on_retire.discard(self.wakeup.set)
-            self.wakeup.set()
+            if region := session.links.region:
+                region.quarantine += [
+                    call.request.shared for call in list(self.sent.values()) if call.request.shared
+                ]
+            session.on_retire.discard(wake)
+            session.links.on_idle.discard(wake)
+            wake()
 
-    async def _next_frame(self) -> bytes | None:
-        queue = self._queue
-        if opening := self._opening:
-            self._opening = b""
-            return opening
-        while not self.ended and self.session.usable:
+    async def _next_message(self) -> bytes | None:
+        if not self._opened:
+            self._opened = True
+            return self._target
+        pieces = await self._next_frame()
+        return None if pieces is None else b"".join(pieces)
+
+    def _time_to_move(self) -> float:
+        """How long to hold calls back, if a direct channel is waiting."""
+        if (now := time.monotonic()) > self._move_by + _MOVE_EVERY_SECONDS:
+            self._move_by = now + _MOVE_SECONDS
+        return max(self._move_by - now, 0.0)
+
+    async def _next_frame(self) -> list[Bytes] | None:
+        queue, link = self._queue, self._link
+        while not self.ended and self.session.usable and (not link or link.is_open):
             if self.cancels:
                 count = min(len(self.cancels), _WINDOW_CALLS)
-                return pb.BurstFrame(
-                    cancel=[self.cancels.popleft() for _ in range(count)]
-                ).SerializeToString()
+                return [
+                    pb.BurstFrame(cancel=[self.cancels.popleft() for _ in range(count)]).SerializeToString()
+                ]
+            if not link and self.session.links.idle and not queue.closing:
+                if not self.sent:
+                    self._moving = True
+                    break
+                if pause := self._time_to_move():
+                    await self.wakeup.wait(pause)
+                    continue
             if (
                 queue.unsent
                 and len(self.sent) < _WINDOW_CALLS
@@ -121,12 +161,17 @@ class BurstStream:
         unsent, sent = queue.unsent, self.sent
         calls: list[BurstCall] = []
         dropped = None
+        region = self.session.links.region if self._link else None
         nbytes, limit = 0, self.session.max_message_bytes - _FRAME_OVERHEAD
         with queue.lock:
             while unsent and len(calls) < _FRAME_CALLS and not (self.ended or dropped):
                 call = unsent[0]
+                if call.request.shared:
+                    call.request = call.request.within(region)
                 if calls and (
-                    nbytes + call.nbytes > _FRAME_BYTES or call.request.shapes != calls[0].request.shapes
+                    call.request.shapes != calls[0].request.shapes
+                    or (call.request.shared is None) != (calls[0].request.shared is None)
+                    or (nbytes + call.nbytes > _FRAME_BYTES and not call.request.shared)
                 ):
                     break
                 unsent.popleft()
@@ -149,24 +194,27 @@ class BurstStream:
                 queue.fail(dropped, error.copy())
         return calls
 
-    def _encode(self, calls: list[BurstCall]) -> bytes:
+    def _encode(self, calls: list[BurstCall]) -> list[Bytes]:
         now, shapes = time.monotonic(), calls[0].request.shapes
         deadlines = [
             -1 if call.deadline == math.inf else max(int((call.deadline - now) * 1e9), 0) for call in calls
         ]
         if shapes is None:
-            return b"".join(
-                piece for pair in zip(calls, deadlines, strict=True) for piece in _whole_call(*pair)
-            )
+            pairs = zip(calls, deadlines, strict=True)
+            return [self._target, *[piece for pair in pairs for piece in _whole_call(*pair)]]
         head = pb.BurstFrame(
             ids=[call.id for call in calls],
             deadlines_ns=deadlines if max(deadlines) >= 0 else None,
             measure_timing=self._measure_timing,
         )
-        return b"".join([head.SerializeToString(), shapes, *[call.request.fields for call in calls]])
+        if calls[0].request.shared:
+            shares = [shared for call in calls if (shared := call.request.shared)]
+            head.input_places.extend([number for shared in shares for number in shared.input_places])
+            head.output_places.extend([number for shared in shares for number in shared.output_place])
+        return [self._target + head.SerializeToString() + shapes, *[call.request.fields for call in calls]]
 
-    def _on_frame(self, data: bytes) -> None:
-        frame, outputs = parse_outputs(pb.BurstReplyFrame, data)
+    def _on_frame(self, data: Bytes) -> None:
+        frame, outputs = parse_reply(data)
         was_full = len(self.sent) >= _WINDOW_CALLS or self._bytes_sent - self._bytes_answered >= _WINDOW_BYTES
         if ids := frame.ids[:]:
             self._on_short_replies(frame, outputs, [self.sent.pop(tag) for tag in ids])
@@ -174,23 +222,30 @@ class BurstStream:
             self._on_reply(reply, self.sent.pop(reply.id))
         if frame.draining:
             self.session.retire()
-        if was_full or self._queue.unsent:
+        if was_full or self._queue.unsent or (not self._link and self.session.links.idle):
             self.wakeup.set()
 
     def _on_short_replies(self, frame: pb.BurstReplyFrame, data: list[Bytes], calls: list[BurstCall]) -> None:
-        infos, count = self._outputs, len(calls)
-        columns = []
+        if timings := frame.timings_ns[:]:
+            for call, on_device, in_driver in zip(calls, timings[::2], timings[1::2], strict=True):
+                call.timing = Timing(time_on_device_ns=on_device, time_in_driver_ns=in_driver)
+        self._bytes_answered += sum([call.nbytes for call in calls])
+        if frame.outputs_placed:
+            results = [placed_outputs(frame, call.request.shared, self._outputs) for call in calls]
+        else:
+            results = self._rows(frame, data, len(calls))
+        for call, outputs in zip(calls, results, strict=True):
+            call.request = _SPENT  # the caller may keep the call, and need not keep its inputs
+            call.settle(outputs)
+
+    def _rows(self, frame: pb.BurstReplyFrame, data: list[Bytes], count: int) -> list[list[Array]]:
+        infos, columns = self._outputs, []
         for position, shape in enumerate(split_shapes(frame.output_shapes.ranks_and_extents[:])):
             block = np.ndarray(
                 (count, *shape), infos[position].dtype, bytearray().join(data[position :: len(infos)])
             )
             columns.append(list(block) if shape else [block[row, ...] for row in range(count)])
-        if timings := frame.timings_ns[:]:
-            for call, on_device, in_driver in zip(calls, timings[::2], timings[1::2], strict=True):
-                call.timing = Timing(time_on_device_ns=on_device, time_in_driver_ns=in_driver)
-        self._bytes_answered += sum([call.nbytes for call in calls])
-        for call, *outputs in zip(calls, *columns, strict=True):
-            call.settle(outputs)
+        return list(map(list, zip(*columns, strict=True))) if columns else [[] for _ in range(count)]
 
     def _on_reply(self, reply: pb.BurstReply, call: BurstCall) -> None:
         self._bytes_answered += call.nbytes

@@ -1,14 +1,18 @@
 """HAL requests as the bytes that are sent."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
+from nnhal.client._channels.region import Region, SharedTensors
 from nnhal.hal import ExecutionConfig, Request, serde
 from nnhal.hal.errors import require
 from nnhal.hal.model import Bytes
-from nnhal.hal.wire.framing import field_header
+from nnhal.hal.wire.framing import field_header, tensor_fields
 from nnhal.protos.v1 import model_pb2, request_pb2
-from nnhal.protos.v1.prepared_model_pb2 import ExecuteWithConfigRequest
+from nnhal.protos.v1.prepared_model_pb2 import ExecuteRequest, ExecuteWithConfigRequest
+
+_INPUTS = ExecuteRequest.INPUTS_FIELD_NUMBER
 
 
 class EncodedRequest(NamedTuple):
@@ -19,6 +23,26 @@ class EncodedRequest(NamedTuple):
     pool_count: int = 0
     resendable: bool = True  # needs nothing on the server but the model, and so may be sent again
     keep_alive: object = None  # objects on the server that must last until the reply
+    complete: bool = False  # `fields` of the short form start with a model's handle and `shapes`
+    shared: SharedTensors | None = (
+        None  # inputs of the short form that are in shared memory, and not in `fields`
+    )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.shared.input_places[1::2]) if self.shared else len(self.fields)
+
+    def within(self, region: Region | None) -> "EncodedRequest":
+        """As it can be sent to a server that shares this memory, or none."""
+        if not self.shared or self.shared.region is region:
+            return self
+        return self._replace(fields=b"".join(tensor_fields(_INPUTS, self.shared.inputs)), shared=None)
+
+
+@functools.lru_cache(256)
+def target_field(handle: str) -> bytes:
+    """Names the model of an ExecuteRequest, or the burst or model of a BurstFrame."""
+    return ExecuteRequest(prepared_model=handle).SerializeToString()
 
 
 class PoolTracker:

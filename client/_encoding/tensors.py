@@ -62,12 +62,12 @@ def raw_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def parse_outputs(kind: type[M], data: bytes) -> tuple[M, list[Bytes]]:
+def parse_outputs(kind: type[M], data: Bytes) -> tuple[M, list[Bytes]]:
     """A reply, and apart from it its `outputs`, which in a large one are views."""
     if len(data) > WORTH_SPLITTING:
         rest, outputs = split_off(data, kind.OUTPUTS_FIELD_NUMBER)
         return kind.FromString(rest), outputs
-    reply = kind.FromString(data)
+    reply = kind.FromString(data)  # type: ignore[arg-type]  # it takes any buffer
     return reply, list(reply.outputs[:])
 
 

@@ -38,6 +38,9 @@ class AsyncioRuntime:
         AsyncioRuntime._polling_process = os.getpid()
         return _Channel(endpoint)
 
+    def watch(self, descriptor: int) -> "_SocketWatcher":
+        return _SocketWatcher(self._loop, descriptor)
+
     def waiter(self) -> "_Waiter":
         return _Waiter()
 
@@ -83,6 +86,66 @@ class _Waiter:
             return await self._future
         finally:
             timer.cancel()
+
+
+class _SocketWatcher:
+    """The loop keeps watching between reads, which saves two system calls on each."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, descriptor: int) -> None:
+        self._loop = loop
+        self._descriptor = descriptor
+        self._watching = self._closed = False
+        self._reader: asyncio.Future[bool] | None = None
+        self._writer: asyncio.Future[bool] | None = None
+
+    async def readable(self, timeout: float | None) -> bool:
+        if self._closed:
+            return True
+        if not self._watching:
+            self._watching = True
+            self._loop.add_reader(self._descriptor, self._on_readable)
+        self._reader = self._loop.create_future()
+        return await (self._reader if timeout is None else self._within(self._reader, timeout))
+
+    async def writable(self, timeout: float | None) -> bool:
+        if self._closed:
+            return True
+        self._writer = self._loop.create_future()
+        self._loop.add_writer(self._descriptor, _resolve, self._writer, True)
+        try:
+            return await (self._writer if timeout is None else self._within(self._writer, timeout))
+        finally:
+            self._loop.remove_writer(self._descriptor)
+
+    def close(self) -> None:
+        self._closed = True
+        if not self._loop.is_closed():
+            self._stop_watching()
+            _resolve(self._reader, True)
+            _resolve(self._writer, True)
+
+    async def _within(self, future: "asyncio.Future[bool]", timeout: float) -> bool:
+        timer = self._loop.call_later(timeout + 0.001, _resolve, future, False)  # uvloop rounds to 1 ms
+        try:
+            return await future
+        finally:
+            timer.cancel()
+
+    def _on_readable(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(True)
+        else:
+            self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        if self._watching:
+            self._watching = False
+            self._loop.remove_reader(self._descriptor)
+
+
+def _resolve(future: "asyncio.Future[bool] | None", value: bool) -> None:
+    if future and not future.done():
+        future.set_result(value)
 
 
 class _Channel:

@@ -31,6 +31,17 @@ class Task(Protocol):
         """
 
 
+class SocketWatcher(Protocol):
+    """Waits on a non-blocking socket, for one reader and one writer at a time. False is a timeout."""
+
+    async def readable(self, timeout: float | None) -> bool: ...
+
+    async def writable(self, timeout: float | None) -> bool: ...
+
+    def close(self) -> None:
+        """For a socket that has been shut down."""
+
+
 class Channel(Protocol):
     """gRPC with serialized messages. Every failure is a HalError."""
 
@@ -56,6 +67,8 @@ class Runtime(Protocol):
     has_event_loop: bool  # if so, all of the client's work shares one thread, which nothing may block
 
     def channel(self, endpoint: Endpoint) -> Channel: ...
+
+    def watch(self, descriptor: int) -> SocketWatcher: ...
 
     def waiter(self) -> Waiter: ...
 

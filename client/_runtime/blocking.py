@@ -4,6 +4,7 @@ import _thread
 import contextlib
 import contextvars
 import functools
+import select
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from nnhal.client.endpoint import Endpoint, Metadata
 T = TypeVar("T")
 
 _JOIN_SECONDS = 1.0
+_LONGEST_POLL_MS = 2**31 - 1
 
 
 def finish(coroutine: Coro[T]) -> T:
@@ -36,6 +38,9 @@ class BlockingRuntime:
     def channel(self, endpoint: Endpoint) -> "_Channel":
         fork.require_usable_grpc()
         return _Channel(endpoint)
+
+    def watch(self, descriptor: int) -> "_SocketWatcher":
+        return _SocketWatcher(descriptor)
 
     def waiter(self) -> "_Waiter":
         return _Waiter()
@@ -75,6 +80,22 @@ class _Waiter:
 
     async def wait(self, timeout: float | None) -> None:
         self._lock.acquire(timeout=-1 if timeout is None else timeout)
+
+
+class _SocketWatcher:
+    def __init__(self, descriptor: int) -> None:
+        self._reading, self._writing = select.poll(), select.poll()
+        self._reading.register(descriptor, select.POLLIN)
+        self._writing.register(descriptor, select.POLLOUT)
+
+    async def readable(self, timeout: float | None) -> bool:
+        return bool(self._reading.poll(timeout and min(timeout * 1e3, _LONGEST_POLL_MS)))
+
+    async def writable(self, timeout: float | None) -> bool:
+        return bool(self._writing.poll(timeout and min(timeout * 1e3, _LONGEST_POLL_MS)))
+
+    def close(self) -> None:
+        """Shutting the socket down has woken those who wait."""
 
 
 class _Channel:

@@ -58,6 +58,10 @@ class Connection:
         first = await self._connect(time.monotonic() + self._timeout)
         self._current = Renewable(self.runtime, first, lambda session: session.usable, self._reconnect)
 
+    @property
+    def latest(self) -> Session:
+        return self._current.value
+
     async def session(self, deadline: float) -> Session:
         if self.closed:
             raise object_lost("the device has been closed")
@@ -90,7 +94,7 @@ class Connection:
         try:
             await session.open(deadline)
         except HalError as error:
-            raise HalError(
+            raise type(error)(
                 error.status, f"cannot connect to {self.endpoint.target}: {_cause(error)}"
             ) from None
         if self.closed:  # while this session was being opened

@@ -3,7 +3,6 @@
 from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple
 
-from nnhal.client._encoding.tensors import parse_outputs
 from nnhal.client._runtime.aio import AsyncioRuntime
 from nnhal.client._runtime.deadlines import deadline_in
 from nnhal.client._runtime.flavours import Asyncio
@@ -14,12 +13,7 @@ from nnhal.client.load.plan import Workload
 from nnhal.client.model import PreparedModel
 from nnhal.client.pending import Pending
 from nnhal.hal import ErrorStatus, HalError, TensorInfo, Timing
-from nnhal.hal.serde import from_proto
 from nnhal.hal.tensor import Array
-from nnhal.protos.v1.prepared_model_pb2 import ExecuteRequest
-from nnhal.protos.v1.request_pb2 import ExecutionResult
-
-_MEASURE_TIMING = ExecuteRequest(measure_timing=True).SerializeToString()
 
 
 class PendingRequest(Promise[Any]):
@@ -101,10 +95,6 @@ class BurstSender(_NativeSender):
 
 
 class SingleSender(_NativeSender):
-    def encode(self, arrays: Sequence[Array]) -> Any:
-        captured = self._model._encoder.encode(arrays, {})
-        return captured._replace(fields=_MEASURE_TIMING + captured.fields)
-
     def send(self, sample: Any, timeout: float | None) -> PendingRequest:
         call = PendingRequest()
         self._runtime.spawn(call.follow(self._execute(call, sample, deadline_in(timeout))))
@@ -113,10 +103,11 @@ class SingleSender(_NativeSender):
     async def _execute(self, call: PendingRequest, sample: Any, deadline: float) -> None:
         first = await self._model._handle.current(deadline)
         try:
-            reply = await self._model._execute("IPreparedModel/executeSynchronously", sample, deadline)
-            result, outputs = parse_outputs(ExecutionResult, reply)
+            outputs, timing = await self._model._execute_short(
+                self._model._encode(sample, {}), deadline, timed=True
+            )
             if len(outputs) < len(self._model.outputs):
                 raise incomplete(len(outputs), len(self._model.outputs))
-            call.timing = from_proto(Timing, result.timing)
+            call.timing = timing
         finally:
             call.resent = self._model._handle.latest is not first

@@ -24,10 +24,11 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from nnhal.protos.v1 import request_pb2 as nnhal_dot_protos_dot_v1_dot_request__pb2
+from nnhal.protos.v1 import session_pb2 as nnhal_dot_protos_dot_v1_dot_session__pb2
 from nnhal.protos.v1 import status_pb2 as nnhal_dot_protos_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bnnhal/protos/v1/burst.proto\x12\x08nnhal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1dnnhal/protos/v1/request.proto\x1a\x1cnnhal/protos/v1/status.proto\"\xf0\x01\n\x13\x42urstExecuteRequest\x12\r\n\x05\x62urst\x18\x01 \x01(\t\x12\"\n\x07request\x18\x02 \x01(\x0b\x32\x11.nnhal.v1.Request\x12\x18\n\x0b\x64\x65\x61\x64line_ns\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\x0emeasure_timing\x18\x04 \x01(\x08\x12%\n\x18loop_timeout_duration_ns\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12 \n\x18memory_identifier_tokens\x18\x06 \x03(\x03\x42\x0e\n\x0c_deadline_nsB\x1b\n\x19_loop_timeout_duration_ns\"\xc9\x01\n\x1d\x42urstExecuteWithConfigRequest\x12\r\n\x05\x62urst\x18\x01 \x01(\t\x12\"\n\x07request\x18\x02 \x01(\x0b\x32\x11.nnhal.v1.Request\x12\x18\n\x0b\x64\x65\x61\x64line_ns\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12)\n\x06\x63onfig\x18\x04 \x01(\x0b\x32\x19.nnhal.v1.ExecutionConfig\x12 \n\x18memory_identifier_tokens\x18\x06 \x03(\x03\x42\x0e\n\x0c_deadline_ns\"N\n\x1cReleaseMemoryResourceRequest\x12\r\n\x05\x62urst\x18\x01 \x01(\t\x12\x1f\n\x17memory_identifier_token\x18\x02 \x01(\x03\"\xc2\x01\n\nBurstFrame\x12\r\n\x05\x62urst\x18\x01 \x01(\t\x12\"\n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32\x13.nnhal.v1.BurstCall\x12\x0e\n\x06\x63\x61ncel\x18\x03 \x03(\x04\x12\x0b\n\x03ids\x18\x04 \x03(\x04\x12\x14\n\x0c\x64\x65\x61\x64lines_ns\x18\x05 \x03(\x03\x12\x16\n\x0emeasure_timing\x18\x06 \x01(\x08\x12&\n\x0cinput_shapes\x18\x0e \x01(\x0b\x32\x10.nnhal.v1.Shapes\x12\x0e\n\x06inputs\x18\x0f \x03(\x0c\"\x80\x01\n\tBurstCall\x12\n\n\x02id\x18\x01 \x01(\x04\x12:\n\x07\x65xecute\x18\x02 \x01(\x0b\x32\'.nnhal.v1.BurstExecuteWithConfigRequestH\x00\x12!\n\x17release_memory_resource\x18\x03 \x01(\x03H\x00\x42\x08\n\x06method\"\xa5\x01\n\x0f\x42urstReplyFrame\x12%\n\x07replies\x18\x01 \x03(\x0b\x32\x14.nnhal.v1.BurstReply\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\x12\x0b\n\x03ids\x18\x03 \x03(\x04\x12\x12\n\ntimings_ns\x18\x04 \x03(\x03\x12\'\n\routput_shapes\x18\x06 \x01(\x0b\x32\x10.nnhal.v1.Shapes\x12\x0f\n\x07outputs\x18\x05 \x03(\x0c\"v\n\nBurstReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x06result\x18\x02 \x01(\x0b\x32\x19.nnhal.v1.ExecutionResultH\x00\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x13.nnhal.v1.HalStatusH\x00\x42\t\n\x07outcome2\xda\x02\n\x06IBurst\x12?\n\x08\x65xchange\x12\x14.nnhal.v1.BurstFrame\x1a\x19.nnhal.v1.BurstReplyFrame(\x01\x30\x01\x12P\n\x14\x65xecuteSynchronously\x12\x1d.nnhal.v1.BurstExecuteRequest\x1a\x19.nnhal.v1.ExecutionResult\x12\x64\n\x1e\x65xecuteSynchronouslyWithConfig\x12\'.nnhal.v1.BurstExecuteWithConfigRequest\x1a\x19.nnhal.v1.ExecutionResult\x12W\n\x15releaseMemoryResource\x12&.nnhal.v1.ReleaseMemoryResourceRequest\x1a\x16.google.protobuf.EmptyB%\n\x08nnhal.v1P\x01Z\x17nnhal/protos/v1;nnhalv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bnnhal/protos/v1/burst.proto\x12\x08nnhal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1dnnhal/protos/v1/request.proto\x1a\x1dnnhal/protos/v1/session.proto\x1a\x1cnnhal/protos/v1/status.proto\"\xf0\x01\n\x13\x42urstExecuteRequest\x12\r\n\x05\x62urst\x18\x01 \x01(\t\x12\"\n\x07request\x18\x02 \x01(\x0b\x32\x11.nnhal.v1.Request\x12\x18\n\x0b\x64\x65\x61\x64line_ns\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\x0emeasure_timing\x18\x04 \x01(\x08\x12%\n\x18loop_timeout_duration_ns\x18\x05 \x01(\x03H\x01\x88\x01\x01\x12 \n\x18memory_identifier_tokens\x18\x06 \x03(\x03\x42\x0e\n\x0c_deadline_nsB\x1b\n\x19_loop_timeout_duration_ns\"\xc9\x01\n\x1d\x42urstExecuteWithConfigRequest\x12\r\n\x05\x62urst\x18\x01 \x01(\t\x12\"\n\x07request\x18\x02 \x01(\x0b\x32\x11.nnhal.v1.Request\x12\x18\n\x0b\x64\x65\x61\x64line_ns\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12)\n\x06\x63onfig\x18\x04 \x01(\x0b\x32\x19.nnhal.v1.ExecutionConfig\x12 \n\x18memory_identifier_tokens\x18\x06 \x03(\x03\x42\x0e\n\x0c_deadline_ns\"N\n\x1cReleaseMemoryResourceRequest\x12\r\n\x05\x62urst\x18\x01 \x01(\t\x12\x1f\n\x17memory_identifier_token\x18\x02 \x01(\x03\"\xbf\x02\n\nBurstFrame\x12\r\n\x05\x62urst\x18\x01 \x01(\t\x12\x12\n\nkeep_burst\x18\x07 \x01(\x08\x12\"\n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32\x13.nnhal.v1.BurstCall\x12\x0e\n\x06\x63\x61ncel\x18\x03 \x03(\x04\x12\x0b\n\x03ids\x18\x04 \x03(\x04\x12\x14\n\x0c\x64\x65\x61\x64lines_ns\x18\x05 \x03(\x03\x12\x16\n\x0emeasure_timing\x18\x06 \x01(\x08\x12&\n\x0cinput_shapes\x18\x0e \x01(\x0b\x32\x10.nnhal.v1.Shapes\x12\x0e\n\x06inputs\x18\x0f \x03(\x0c\x12\x14\n\x0cinput_places\x18\x08 \x03(\x04\x12\x15\n\routput_places\x18\t \x03(\x04\x12\x0e\n\x06method\x18\n \x01(\t\x12*\n\x08\x63ommands\x18\x0b \x03(\x0b\x32\x18.nnhal.v1.SessionCommand\"\x80\x01\n\tBurstCall\x12\n\n\x02id\x18\x01 \x01(\x04\x12:\n\x07\x65xecute\x18\x02 \x01(\x0b\x32\'.nnhal.v1.BurstExecuteWithConfigRequestH\x00\x12!\n\x17release_memory_resource\x18\x03 \x01(\x03H\x00\x42\x08\n\x06method\"\x8b\x02\n\x0f\x42urstReplyFrame\x12%\n\x07replies\x18\x01 \x03(\x0b\x32\x14.nnhal.v1.BurstReply\x12\x10\n\x08\x64raining\x18\x02 \x01(\x08\x12\x0b\n\x03ids\x18\x03 \x03(\x04\x12\x12\n\ntimings_ns\x18\x04 \x03(\x03\x12\'\n\routput_shapes\x18\x06 \x01(\x0b\x32\x10.nnhal.v1.Shapes\x12\x0f\n\x07outputs\x18\x05 \x03(\x0c\x12\x16\n\x0eoutputs_placed\x18\x07 \x01(\x08\x12&\n\x06\x65vents\x18\x08 \x03(\x0b\x32\x16.nnhal.v1.SessionEvent\x12$\n\x07\x66\x61ilure\x18\t \x01(\x0b\x32\x13.nnhal.v1.HalStatus\"\x89\x01\n\nBurstReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x06result\x18\x02 \x01(\x0b\x32\x19.nnhal.v1.ExecutionResultH\x00\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x13.nnhal.v1.HalStatusH\x00\x12\x11\n\tnot_found\x18\x04 \x01(\x08\x42\t\n\x07outcome2\xda\x02\n\x06IBurst\x12?\n\x08\x65xchange\x12\x14.nnhal.v1.BurstFrame\x1a\x19.nnhal.v1.BurstReplyFrame(\x01\x30\x01\x12P\n\x14\x65xecuteSynchronously\x12\x1d.nnhal.v1.BurstExecuteRequest\x1a\x19.nnhal.v1.ExecutionResult\x12\x64\n\x1e\x65xecuteSynchronouslyWithConfig\x12\'.nnhal.v1.BurstExecuteWithConfigRequest\x1a\x19.nnhal.v1.ExecutionResult\x12W\n\x15releaseMemoryResource\x12&.nnhal.v1.ReleaseMemoryResourceRequest\x1a\x16.google.protobuf.EmptyB%\n\x08nnhal.v1P\x01Z\x17nnhal/protos/v1;nnhalv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,20 +36,20 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nnhal.protos.v1.burst_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\010nnhal.v1P\001Z\027nnhal/protos/v1;nnhalv1'
-  _globals['_BURSTEXECUTEREQUEST']._serialized_start=132
-  _globals['_BURSTEXECUTEREQUEST']._serialized_end=372
-  _globals['_BURSTEXECUTEWITHCONFIGREQUEST']._serialized_start=375
-  _globals['_BURSTEXECUTEWITHCONFIGREQUEST']._serialized_end=576
-  _globals['_RELEASEMEMORYRESOURCEREQUEST']._serialized_start=578
-  _globals['_RELEASEMEMORYRESOURCEREQUEST']._serialized_end=656
-  _globals['_BURSTFRAME']._serialized_start=659
-  _globals['_BURSTFRAME']._serialized_end=853
-  _globals['_BURSTCALL']._serialized_start=856
-  _globals['_BURSTCALL']._serialized_end=984
-  _globals['_BURSTREPLYFRAME']._serialized_start=987
-  _globals['_BURSTREPLYFRAME']._serialized_end=1152
-  _globals['_BURSTREPLY']._serialized_start=1154
-  _globals['_BURSTREPLY']._serialized_end=1272
-  _globals['_IBURST']._serialized_start=1275
-  _globals['_IBURST']._serialized_end=1621
+  _globals['_BURSTEXECUTEREQUEST']._serialized_start=163
+  _globals['_BURSTEXECUTEREQUEST']._serialized_end=403
+  _globals['_BURSTEXECUTEWITHCONFIGREQUEST']._serialized_start=406
+  _globals['_BURSTEXECUTEWITHCONFIGREQUEST']._serialized_end=607
+  _globals['_RELEASEMEMORYRESOURCEREQUEST']._serialized_start=609
+  _globals['_RELEASEMEMORYRESOURCEREQUEST']._serialized_end=687
+  _globals['_BURSTFRAME']._serialized_start=690
+  _globals['_BURSTFRAME']._serialized_end=1009
+  _globals['_BURSTCALL']._serialized_start=1012
+  _globals['_BURSTCALL']._serialized_end=1140
+  _globals['_BURSTREPLYFRAME']._serialized_start=1143
+  _globals['_BURSTREPLYFRAME']._serialized_end=1410
+  _globals['_BURSTREPLY']._serialized_start=1413
+  _globals['_BURSTREPLY']._serialized_end=1550
+  _globals['_IBURST']._serialized_start=1553
+  _globals['_IBURST']._serialized_end=1899
 # @@protoc_insertion_point(module_scope)

@@ -64,7 +64,7 @@ class IBurstServicer:
     def exchange(self, request_iterator, context):
         """The fast path. Calls may overlap and finish out of order, and each gets exactly one reply. Half-closing
         waits for the replies that are due. The stream takes over the burst's handle,
-        and the burst ends with it.
+        and the burst ends with it, unless the first frame says `keep_burst`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

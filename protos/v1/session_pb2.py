@@ -28,7 +28,7 @@ from nnhal.protos.v1 import request_pb2 as nnhal_dot_protos_dot_v1_dot_request__
 from nnhal.protos.v1 import status_pb2 as nnhal_dot_protos_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dnnhal/protos/v1/session.proto\x12\x08nnhal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a$nnhal/protos/v1/prepared_model.proto\x1a\x1dnnhal/protos/v1/request.proto\x1a\x1cnnhal/protos/v1/status.proto\"!\n\x0eReleaseRequest\x12\x0f\n\x07handles\x18\x01 \x03(\t\"p\n\x0eSessionCommand\x12&\n\x06submit\x18\x01 \x01(\x0b\x32\x14.nnhal.v1.SubmissionH\x00\x12+\n\x07release\x18\x02 \x01(\x0b\x32\x18.nnhal.v1.ReleaseRequestH\x00\x42\t\n\x07\x63ommand\"V\n\nSubmission\x12\r\n\x05\x66\x65nce\x18\x01 \x01(\t\x12\x39\n\x07\x65xecute\x18\x02 \x01(\x0b\x32(.nnhal.v1.ExecuteFencedWithConfigRequest\"\xae\x01\n\x0cSessionEvent\x12\x10\n\x06opened\x18\x01 \x01(\tH\x00\x12\x12\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\tH\x00\x12.\n\x07outcome\x18\x03 \x01(\x0b\x32\x1b.nnhal.v1.SubmissionOutcomeH\x00\x12$\n\x04move\x18\x04 \x01(\x0e\x32\x14.nnhal.v1.MoveReasonH\x00\x12\x19\n\x11max_message_bytes\x18\x05 \x01(\x03\x42\x07\n\x05\x65vent\"\x80\x01\n\x11SubmissionOutcome\x12\r\n\x05\x66\x65nce\x18\x01 \x01(\t\x12+\n\x06result\x18\x02 \x01(\x0b\x32\x19.nnhal.v1.ExecutionResultH\x00\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x13.nnhal.v1.HalStatusH\x00\x42\t\n\x07outcome*X\n\nMoveReason\x12\x1b\n\x17MOVE_REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fMOVE_REASON_AGE\x10\x01\x12\x18\n\x14MOVE_REASON_SHUTDOWN\x10\x02\x32\x85\x01\n\x08ISession\x12<\n\x04open\x12\x18.nnhal.v1.SessionCommand\x1a\x16.nnhal.v1.SessionEvent(\x01\x30\x01\x12;\n\x07release\x12\x18.nnhal.v1.ReleaseRequest\x1a\x16.google.protobuf.EmptyB%\n\x08nnhal.v1P\x01Z\x17nnhal/protos/v1;nnhalv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dnnhal/protos/v1/session.proto\x12\x08nnhal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a$nnhal/protos/v1/prepared_model.proto\x1a\x1dnnhal/protos/v1/request.proto\x1a\x1cnnhal/protos/v1/status.proto\"R\n\rChannelTicket\x12\x0e\n\x06ticket\x18\x01 \x01(\x0c\x12\r\n\x05proof\x18\x02 \x01(\x0c\x12\x10\n\x08tcp_port\x18\x03 \x01(\r\x12\x10\n\x08shm_name\x18\x04 \x01(\t\"!\n\x0eReleaseRequest\x12\x0f\n\x07handles\x18\x01 \x03(\t\"p\n\x0eSessionCommand\x12&\n\x06submit\x18\x01 \x01(\x0b\x32\x14.nnhal.v1.SubmissionH\x00\x12+\n\x07release\x18\x02 \x01(\x0b\x32\x18.nnhal.v1.ReleaseRequestH\x00\x42\t\n\x07\x63ommand\"V\n\nSubmission\x12\r\n\x05\x66\x65nce\x18\x01 \x01(\t\x12\x39\n\x07\x65xecute\x18\x02 \x01(\x0b\x32(.nnhal.v1.ExecuteFencedWithConfigRequest\"\xd7\x01\n\x0cSessionEvent\x12\x10\n\x06opened\x18\x01 \x01(\tH\x00\x12\x12\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\tH\x00\x12.\n\x07outcome\x18\x03 \x01(\x0b\x32\x1b.nnhal.v1.SubmissionOutcomeH\x00\x12$\n\x04move\x18\x04 \x01(\x0e\x32\x14.nnhal.v1.MoveReasonH\x00\x12\x19\n\x11max_message_bytes\x18\x05 \x01(\x03\x12\'\n\x06ticket\x18\x06 \x01(\x0b\x32\x17.nnhal.v1.ChannelTicketB\x07\n\x05\x65vent\"\x80\x01\n\x11SubmissionOutcome\x12\r\n\x05\x66\x65nce\x18\x01 \x01(\t\x12+\n\x06result\x18\x02 \x01(\x0b\x32\x19.nnhal.v1.ExecutionResultH\x00\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x13.nnhal.v1.HalStatusH\x00\x42\t\n\x07outcome*X\n\nMoveReason\x12\x1b\n\x17MOVE_REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fMOVE_REASON_AGE\x10\x01\x12\x18\n\x14MOVE_REASON_SHUTDOWN\x10\x02\x32\xc5\x01\n\x08ISession\x12<\n\x04open\x12\x18.nnhal.v1.SessionCommand\x1a\x16.nnhal.v1.SessionEvent(\x01\x30\x01\x12;\n\x07release\x12\x18.nnhal.v1.ReleaseRequest\x1a\x16.google.protobuf.Empty\x12>\n\x0bopenChannel\x12\x16.google.protobuf.Empty\x1a\x17.nnhal.v1.ChannelTicketB%\n\x08nnhal.v1P\x01Z\x17nnhal/protos/v1;nnhalv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,18 +36,20 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nnhal.protos.v1.session_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\010nnhal.v1P\001Z\027nnhal/protos/v1;nnhalv1'
-  _globals['_MOVEREASON']._serialized_start=716
-  _globals['_MOVEREASON']._serialized_end=804
-  _globals['_RELEASEREQUEST']._serialized_start=171
-  _globals['_RELEASEREQUEST']._serialized_end=204
-  _globals['_SESSIONCOMMAND']._serialized_start=206
-  _globals['_SESSIONCOMMAND']._serialized_end=318
-  _globals['_SUBMISSION']._serialized_start=320
-  _globals['_SUBMISSION']._serialized_end=406
-  _globals['_SESSIONEVENT']._serialized_start=409
-  _globals['_SESSIONEVENT']._serialized_end=583
-  _globals['_SUBMISSIONOUTCOME']._serialized_start=586
-  _globals['_SUBMISSIONOUTCOME']._serialized_end=714
-  _globals['_ISESSION']._serialized_start=807
-  _globals['_ISESSION']._serialized_end=940
+  _globals['_MOVEREASON']._serialized_start=841
+  _globals['_MOVEREASON']._serialized_end=929
+  _globals['_CHANNELTICKET']._serialized_start=171
+  _globals['_CHANNELTICKET']._serialized_end=253
+  _globals['_RELEASEREQUEST']._serialized_start=255
+  _globals['_RELEASEREQUEST']._serialized_end=288
+  _globals['_SESSIONCOMMAND']._serialized_start=290
+  _globals['_SESSIONCOMMAND']._serialized_end=402
+  _globals['_SUBMISSION']._serialized_start=404
+  _globals['_SUBMISSION']._serialized_end=490
+  _globals['_SESSIONEVENT']._serialized_start=493
+  _globals['_SESSIONEVENT']._serialized_end=708
+  _globals['_SUBMISSIONOUTCOME']._serialized_start=711
+  _globals['_SUBMISSIONOUTCOME']._serialized_end=839
+  _globals['_ISESSION']._serialized_start=932
+  _globals['_ISESSION']._serialized_end=1129
 # @@protoc_insertion_point(module_scope)

@@ -20,6 +20,18 @@ MOVE_REASON_UNSPECIFIED: MoveReason
 MOVE_REASON_AGE: MoveReason
 MOVE_REASON_SHUTDOWN: MoveReason
 
+class ChannelTicket(_message.Message):
+    __slots__ = ("ticket", "proof", "tcp_port", "shm_name")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    TCP_PORT_FIELD_NUMBER: _ClassVar[int]
+    SHM_NAME_FIELD_NUMBER: _ClassVar[int]
+    ticket: bytes
+    proof: bytes
+    tcp_port: int
+    shm_name: str
+    def __init__(self, ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., tcp_port: _Optional[int] = ..., shm_name: _Optional[str] = ...) -> None: ...
+
 class ReleaseRequest(_message.Message):
     __slots__ = ("handles",)
     HANDLES_FIELD_NUMBER: _ClassVar[int]
@@ -43,18 +55,20 @@ class Submission(_message.Message):
     def __init__(self, fence: _Optional[str] = ..., execute: _Optional[_Union[_prepared_model_pb2.ExecuteFencedWithConfigRequest, _Mapping]] = ...) -> None: ...
 
 class SessionEvent(_message.Message):
-    __slots__ = ("opened", "accepted", "outcome", "move", "max_message_bytes")
+    __slots__ = ("opened", "accepted", "outcome", "move", "max_message_bytes", "ticket")
     OPENED_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     MOVE_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
     opened: str
     accepted: str
     outcome: SubmissionOutcome
     move: MoveReason
     max_message_bytes: int
-    def __init__(self, opened: _Optional[str] = ..., accepted: _Optional[str] = ..., outcome: _Optional[_Union[SubmissionOutcome, _Mapping]] = ..., move: _Optional[_Union[MoveReason, str]] = ..., max_message_bytes: _Optional[int] = ...) -> None: ...
+    ticket: ChannelTicket
+    def __init__(self, opened: _Optional[str] = ..., accepted: _Optional[str] = ..., outcome: _Optional[_Union[SubmissionOutcome, _Mapping]] = ..., move: _Optional[_Union[MoveReason, str]] = ..., max_message_bytes: _Optional[int] = ..., ticket: _Optional[_Union[ChannelTicket, _Mapping]] = ...) -> None: ...
 
 class SubmissionOutcome(_message.Message):
     __slots__ = ("fence", "result", "error")

@@ -47,6 +47,11 @@ class ISessionStub:
                 request_serializer=nnhal_dot_protos_dot_v1_dot_session__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.openChannel = channel.unary_unary(
+                '/nnhal.v1.ISession/openChannel',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=nnhal_dot_protos_dot_v1_dot_session__pb2.ChannelTicket.FromString,
+                _registered_method=True)
 
 
 class ISessionServicer:
@@ -68,6 +73,13 @@ class ISessionServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def openChannel(self, request, context):
+        """A ticket for one more direct channel of the session that the call's metadata names.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ISessionServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -80,6 +92,11 @@ def add_ISessionServicer_to_server(servicer, server):
                     servicer.release,
                     request_deserializer=nnhal_dot_protos_dot_v1_dot_session__pb2.ReleaseRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'openChannel': grpc.unary_unary_rpc_method_handler(
+                    servicer.openChannel,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=nnhal_dot_protos_dot_v1_dot_session__pb2.ChannelTicket.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -138,6 +155,33 @@ class ISession:
             '/nnhal.v1.ISession/release',
             nnhal_dot_protos_dot_v1_dot_session__pb2.ReleaseRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def openChannel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nnhal.v1.ISession/openChannel',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            nnhal_dot_protos_dot_v1_dot_session__pb2.ChannelTicket.FromString,
             options,
             channel_credentials,
             insecure,

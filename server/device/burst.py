@@ -1,11 +1,13 @@
 """IBurst: what is kept between executions, namely memory by identifier and, if asked, the model's state."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 from nnhal.hal import ErrorStatus, HalError, Request
 from nnhal.hal.errors import invalid, require
 from nnhal.hal.model import Bytes
+from nnhal.server.device.ledger import Lease
 from nnhal.server.device.prepared_model import PreparedModel
 from nnhal.server.device.registry import HalObject
 from nnhal.server.device.scheduling.serial_queue import StatefulQueue
@@ -19,7 +21,10 @@ class Burst(HalObject):
         self._stateful = StatefulQueue(model.scheduler, model.caller.account) if stateful else None
         self.queue = self._stateful or model.queue
         self._memories: dict[int, Bytes] = {}
-        self._lease = model.caller.account.charge(0).release_with(self)
+
+    @functools.cached_property
+    def _lease(self) -> Lease:
+        return self.model.caller.account.charge(0).release_with(self)
 
     def recall_pools(self, request: Request, identifiers: Sequence[int]) -> None:
         """Stores the identified pools that came with data, and fills in those that came empty."""

@@ -1,16 +1,17 @@
-"""A stream of executions, whatever carries it: a reader that submits jobs, and a writer that sends answers.
+"""A stream of executions, whatever carries it and whatever its messages look like.
 
-A codec gives its messages their meaning. The stream owns the window, the order of answers, the moment to
-write, and what becomes of jobs whose client has left.
+It owns the window, the order of answers, the moment to send them, and what becomes of jobs whose client has
+left. A codec turns messages into calls of `submit`, and answers into messages. A transport moves them.
 """
 
 import asyncio
 import collections
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+from nnhal.server.device.ledger import Lease
 from nnhal.server.device.scheduling.job import Job, cancelled
 from nnhal.server.device.scheduling.scheduler import Scheduler
 from nnhal.server.device.scheduling.serial_queue import SerialQueue
@@ -30,61 +31,45 @@ class Notice:
 
     content: Any
     window_bytes: int = 0
+    lease: Lease | None = None
+
+    def release(self) -> None:
+        if self.lease:
+            self.lease.release()
 
 
 Answer: TypeAlias = Job | Notice
 
 
-class Transport(Protocol):
-    async def read(self) -> Any:
-        """The next message, or None once the client has sent its last."""
-
-    async def write(self, message: bytes) -> bool:
-        """False if the client has left."""
-
-
 class Codec(Protocol):
+    stream: "ExecutionStream"
+
     def decode(self, message: Any) -> None:
         """Calls the stream's `submit`, `notify` and `cancel`."""
 
-    def encode(self, answers: Collection[Answer]) -> tuple[bytes, int]:
-        """One message, and how many of the first answers it holds."""
+    def encode(self, answers: Collection[Answer]) -> tuple[list[bytes], int]:
+        """The pieces of one message, and how many of the first answers it holds."""
 
 
 class ExecutionStream:
     def __init__(self, scheduler: Scheduler, *, ordered: bool) -> None:
         """If `ordered`, answers leave in the order of their requests. Otherwise as they are ready."""
+        self.unanswered = 0
+        self.ready: collections.deque[Answer] = collections.deque()
+        self.on_output: Callable[[], None] = lambda: None  # tells the transport to take what is ready
         self._scheduler = scheduler
         self._ordered = ordered
         self._running: set[Job] = set()
         self._in_line: collections.deque[Answer] = collections.deque()  # if ordered
-        self._ready: collections.deque[Answer] = collections.deque()
-        self._unanswered = self._unanswered_bytes = 0
+        self._unanswered_bytes = 0
         self._closed = False
         self._gathering: asyncio.TimerHandle | None = None
         self._gather_until = 0.0
-        self._has_output = asyncio.Event()
-        self._wrote = asyncio.Event()
 
-    async def serve(self, transport: Transport, codec: Codec, first: Any = None) -> None:
-        """`first` is a message that has been read already."""
-        writer = asyncio.create_task(self._write(transport, codec))
-        writer.add_done_callback(lambda _: self._wrote.set())
-        try:
-            if first is not None:
-                codec.decode(first)
-            while not writer.done() and (message := await transport.read()) is not None:
-                codec.decode(message)
-                del message
-                while self._is_full() and not writer.done():
-                    await self._progress()
-            while (self._unanswered or self._has_output.is_set()) and not writer.done():
-                await self._progress()
-            if writer.done():
-                writer.result()
-        finally:
-            writer.cancel()
-            self._close()
+    @property
+    def is_full(self) -> bool:
+        count = self.unanswered
+        return count >= WINDOW_CALLS or (count > 1 and self._unanswered_bytes > WINDOW_BYTES)
 
     def submit(self, jobs: Sequence[Job], queue: Scheduler | SerialQueue, held_bytes: int = 0) -> None:
         """They share a profile, and their `on_done` calls `finished`."""
@@ -92,21 +77,30 @@ class ExecutionStream:
         nbytes = max(held_bytes, profile.input_bytes) + profile.output_bytes
         for job in jobs:
             job.window_bytes = nbytes
-        self._unanswered += len(jobs)
+        self.unanswered += len(jobs)
         self._unanswered_bytes += len(jobs) * nbytes
         self._running.update(jobs)
         if self._ordered:
             self._in_line.extend(jobs)
         queue.submit(jobs)
 
-    def notify(self, notice: Notice) -> None:
-        self._unanswered += 1
+    def expect(self, notice: Notice) -> None:
+        """Counts a notice towards the window, until it is passed to `deliver`."""
+        self.unanswered += 1
         self._unanswered_bytes += notice.window_bytes
-        if self._in_line:
+
+    def deliver(self, notice: Notice) -> None:
+        if self._closed:
+            notice.release()
+        elif self._in_line:
             self._in_line.append(notice)
         else:
-            self._ready.append(notice)
-            self._has_output.set()
+            self.ready.append(notice)
+            self.on_output()
+
+    def notify(self, notice: Notice) -> None:
+        self.expect(notice)
+        self.deliver(notice)
 
     def cancel(self, tags: Collection[object]) -> None:
         for job in [job for job in self._running if job.tag in tags]:
@@ -119,64 +113,45 @@ class ExecutionStream:
         elif self._ordered:
             line = self._in_line
             while line and (isinstance(line[0], Notice) or line[0].done):
-                self._ready.append(line.popleft())
-                self._has_output.set()
+                self.ready.append(line.popleft())
+                self.on_output()
         else:
-            self._ready.append(job)
-            if job.error or len(self._ready) > _GATHER_SHARE * len(self._running):
-                self._has_output.set()
-            elif (
-                self._gathering is None or job.deadline < self._gather_until + _GATHER_SECONDS / _GATHER_SHARE
-            ):
+            self.ready.append(job)
+            if job.error or len(self.ready) > _GATHER_SHARE * len(self._running):
+                self.on_output()
+            elif not self._gathering or job.deadline < self._gather_until + _GATHER_SECONDS / _GATHER_SHARE:
                 self._gather(min(_GATHER_SECONDS, (job.deadline - job.finished) * _GATHER_SHARE))
 
-    def _is_full(self) -> bool:
-        return self._unanswered >= WINDOW_CALLS or (
-            self._unanswered > 1 and self._unanswered_bytes > WINDOW_BYTES
-        )
+    def next_message(self, codec: Codec) -> list[bytes]:
+        """Takes some of what is ready off the window and the ledger."""
+        if self._gathering:
+            self._stop_gathering()
+        pieces, count = codec.encode(self.ready)
+        self.unanswered -= count
+        for _ in range(count):
+            answer = self.ready.popleft()
+            self._unanswered_bytes -= answer.window_bytes
+            answer.release()
+        return pieces
 
-    async def _progress(self) -> None:
-        self._wrote.clear()
-        await self._wrote.wait()
+    def close(self) -> None:
+        self._closed, self.on_output = True, lambda: None
+        self._stop_gathering()
+        for answers in (self.ready, self._in_line):
+            while answers:
+                if isinstance(answer := answers.pop(), Notice) or answer.done:
+                    answer.release()
+        # The latest first, or each would start the next of a serial queue.
+        for job in sorted(self._running, key=lambda job: -job.received):
+            self._scheduler.abort(job, cancelled())
 
     def _gather(self, seconds: float) -> None:
         until = time.monotonic() + seconds
         if self._gathering is None or until < self._gather_until:
             self._stop_gathering()
-            self._gathering, self._gather_until = call_at(until, self._has_output.set), until
+            self._gathering, self._gather_until = call_at(until, self.on_output), until
 
     def _stop_gathering(self) -> None:
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-
-    async def _write(self, transport: Transport, codec: Codec) -> None:
-        while await self._has_output.wait():
-            while self._ready:
-                if not await transport.write(self._next_message(codec)):
-                    return
-                self._wrote.set()
-            self._has_output.clear()
-            self._wrote.set()
-
-    def _next_message(self, codec: Codec) -> bytes:
-        self._stop_gathering()
-        message, count = codec.encode(self._ready)
-        self._unanswered -= count
-        for _ in range(count):
-            answer = self._ready.popleft()
-            self._unanswered_bytes -= answer.window_bytes
-            if isinstance(answer, Job):
-                answer.release()
-        return message
-
-    def _close(self) -> None:
-        self._closed = True
-        self._stop_gathering()
-        for answers in (self._ready, self._in_line):
-            while answers:
-                if isinstance(answer := answers.pop(), Job) and answer.done:
-                    answer.release()
-        # The latest first, or each would start the next of a serial queue.
-        for job in sorted(self._running, key=lambda job: -job.received):
-            self._scheduler.abort(job, cancelled())

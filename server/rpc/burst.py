@@ -4,7 +4,7 @@ import asyncio
 import functools
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -12,7 +12,7 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import Message
 
 from nnhal.hal import HalError
-from nnhal.hal.errors import invalid, require
+from nnhal.hal.errors import NotFoundError, invalid, require
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import to_proto
 from nnhal.hal.wire.framing import bytes_fields
@@ -22,15 +22,19 @@ from nnhal.protos.v1 import burst_pb2 as pb
 from nnhal.server.device.burst import Burst
 from nnhal.server.device.caller import Origin, seconds
 from nnhal.server.device.device import Device
+from nnhal.server.device.prepared_model import PreparedModel
+from nnhal.server.device.registry import HalObject
 from nnhal.server.device.request import BoundRequest
 from nnhal.server.device.scheduling.job import Job
 from nnhal.server.device.stream import Answer, ExecutionStream, Notice
 from nnhal.server.rpc.convert import config_of, deadline_of, profile_of, request_of
+from nnhal.server.rpc.pump import pump
 from nnhal.server.rpc.routing import Servicer, Stream
 
 MOST_CALLS_IN_FRAME = 4096
 _REPLY_FRAME_BYTES = 2**20
-_DRAINING = object()
+_OUTPUTS = pb.BurstReplyFrame.OUTPUTS_FIELD_NUMBER
+_DRAINING = pb.BurstReplyFrame(draining=True).SerializeToString()
 
 
 class BurstServicer(Servicer):
@@ -42,11 +46,12 @@ class BurstServicer(Servicer):
             return
         handle, caller = first[0].burst, stream.origin.caller
         burst = self.registry.get(Burst, handle, caller)
-        self.registry.release(handle, caller)  # the stream is now its only way in, and keeps it alive
-        codec = BurstCodec(self.device, burst, stream.origin)
+        if not first[0].keep_burst:
+            self.registry.release(handle, caller)  # the stream is now its only way in, and keeps it alive
+        codec = BurstCodec(self.device, stream.origin, burst)
         watching = asyncio.create_task(codec.announce(self.draining))
         try:
-            await codec.stream.serve(stream, codec, first)
+            await pump(stream, codec, first)
         finally:
             watching.cancel()
 
@@ -75,35 +80,43 @@ def _bind(device: Device, burst: Burst, message: Any) -> BoundRequest:
 
 
 class BurstCodec:
-    """A job's tag is its id. One that came as a Request has its whole reply there once it is done."""
+    """A job's tag is its id, or its whole reply once one that came as a Request is done.
 
-    def __init__(self, device: Device, burst: Burst, origin: Origin) -> None:
+    A notice's content is a reply, or the pieces of a frame of its own.
+    """
+
+    def __init__(self, device: Device, origin: Origin, burst: Burst | None = None) -> None:
+        """Without a burst, each frame names its own."""
         self.stream = ExecutionStream(device.scheduler, ordered=False)
         self._device = device
-        self._burst = burst
         self._origin = origin
+        self._burst = burst
 
     async def announce(self, draining: asyncio.Event) -> None:
         await draining.wait()
-        self.stream.notify(Notice(_DRAINING))
+        self.stream.notify(Notice([_DRAINING]))
 
     def decode(self, message: tuple[pb.BurstFrame, list[Bytes]]) -> None:
         frame, data = message
-        ids = frame.ids
-        if len(ids) + len(frame.calls) + len(frame.cancel) > MOST_CALLS_IN_FRAME:
+        ids, calls, cancel = frame.ids[:], frame.calls, frame.cancel
+        if len(ids) + len(calls) + len(cancel) > MOST_CALLS_IN_FRAME:
             raise invalid(f"a frame holds at most {MOST_CALLS_IN_FRAME} calls")
-        for call in frame.calls:
+        if ids or calls:
             try:
-                self._accept_call(call)
+                burst = self._burst or self._named(frame.burst)
             except HalError as error:
-                self._refuse(call.id, error)
-        if ids:
-            self._accept_short(frame, ids[:], data, frame.deadlines_ns[:])
-        if frame.cancel:
-            self.stream.cancel(set(frame.cancel))
+                for tag in (*[call.id for call in calls], *ids):
+                    self._refuse(tag, error)
+            else:
+                for call in calls or ():
+                    self._accept_call(burst, call)
+                if ids:
+                    self._accept_short(burst, frame, ids, data)
+        if cancel:
+            self.stream.cancel(set(cancel))
 
-    def encode(self, answers: Collection[Answer]) -> tuple[bytes, int]:
-        """Results of the short form share a frame for as long as their shapes agree."""
+    def encode(self, answers: Collection[Answer]) -> tuple[list[bytes], int]:
+        """Results of the short form share a frame for as long as they are alike."""
         frame, room, count = pb.BurstReplyFrame(), _REPLY_FRAME_BYTES, 0
         first: Job | None = None
         ids: list[int] = []
@@ -112,7 +125,11 @@ class BurstCodec:
             if isinstance(answer, Job) and type(answer.tag) is int and not answer.error:
                 if not first:
                     first, nbytes = answer, sum(map(len, answer.outputs))
-                elif answer.output_shapes != first.output_shapes or answer.measured != first.measured:
+                elif (
+                    answer.output_shapes != first.output_shapes
+                    or answer.measured != first.measured
+                    or answer.placed != first.placed
+                ):
                     break
                 ids.append(answer.tag)
                 outputs += answer.outputs
@@ -120,78 +137,102 @@ class BurstCodec:
                 if answer.measured:
                     times = (answer.finished - since for since in (answer.started, answer.received))
                     frame.timings_ns.extend([int(each * 1e9) for each in times])
-            elif isinstance(answer, Notice) and answer.content is _DRAINING:
-                frame.draining = True
+            elif isinstance(answer, Notice) and isinstance(answer.content, list):
+                if count:
+                    break
+                return answer.content, 1
             else:
                 frame.replies.append(reply := _reply_of(answer))
                 room -= reply.ByteSize()
             count += 1
             if room <= 0:
                 break
-        if first:
-            frame.ids.extend(ids)
-            frame.output_shapes.ranks_and_extents.extend(flatten_shapes(tuple(first.output_shapes)))
-        return b"".join(
-            [frame.SerializeToString(), *bytes_fields(frame.OUTPUTS_FIELD_NUMBER, outputs)]
-        ), count
+        if not first:
+            return [frame.SerializeToString()], count
+        frame.ids.extend(ids)
+        common = _common_fields(tuple(first.output_shapes), first.placed)
+        return [frame.SerializeToString(), common, *bytes_fields(_OUTPUTS, outputs)], count
 
-    def _accept_call(self, call: pb.BurstCall) -> None:
-        burst, message = self._burst, call.execute
-        if call.HasField("release_memory_resource"):
-            burst.release_memory(call.release_memory_resource)
-            self.stream.notify(Notice(pb.BurstReply(id=call.id)))
-            return
-        with burst.taking_execution():
-            bound = _bind(self._device, burst, message)
-            deadline = deadline_of(message, self._origin)
-            on_done = functools.partial(self._call_done, bound)
-            job = burst.model.job(
-                self._origin.client, *burst.model.read(bound), config_of(message), deadline, on_done
-            )
+    def _named(self, handle: str) -> Burst:
+        registry, caller = self._device.registry, self._origin.caller
+        if isinstance(target := registry.get(HalObject, handle, caller), PreparedModel):
+            return Burst(target, stateful=False)
+        return registry.get(Burst, handle, caller)
+
+    def _views(self, places: list[int]) -> list[memoryview]:
+        raise invalid("places need a channel with shared memory")
+
+    def _accept_call(self, burst: Burst, call: pb.BurstCall) -> None:
+        message, client = call.execute, self._origin.client
+        try:
+            if call.HasField("release_memory_resource"):
+                burst.release_memory(call.release_memory_resource)
+                return self.stream.notify(Notice(pb.BurstReply(id=call.id)))
+            with burst.taking_execution():
+                bound = _bind(self._device, burst, message)
+                deadline, on_done = (
+                    deadline_of(message, self._origin),
+                    functools.partial(self._call_done, bound),
+                )
+                job = burst.model.job(client, *burst.model.read(bound), config_of(message), deadline, on_done)
+        except HalError as error:
+            return self._refuse(call.id, error)
         job.tag = call.id
-        self.stream.submit([job], burst.queue, bound.held_bytes)
+        return self.stream.submit([job], burst.queue, bound.held_bytes)
 
     def _accept_short(
-        self, frame: pb.BurstFrame, ids: list[int], data: list[Bytes], deadlines_ns: list[int]
+        self, burst: Burst, frame: pb.BurstFrame, ids: list[int], data: Sequence[Bytes]
     ) -> None:
-        model, now, count = self._burst.model, time.monotonic(), len(ids)
+        places: Sequence[memoryview] = ()
+        try:
+            if frame.input_places or frame.output_places:
+                data, places = self._views(frame.input_places[:]), self._views(frame.output_places[:])
+                require(len(places) == len(ids), "expected a place for the outputs of each execution")
+        except HalError as error:
+            return self._refuse_all(burst, ids, error)
+        return self._start(burst, frame, ids, data, frame.deadlines_ns[:], places)
+
+    def _start(
+        self,
+        burst: Burst,
+        frame: pb.BurstFrame,
+        ids: list[int],
+        data: Sequence[Bytes],
+        deadlines_ns: list[int],
+        places: Sequence[memoryview],
+    ) -> None:
+        model, now, count = burst.model, time.monotonic(), len(ids)
         try:
             profile = profile_of(frame, model)
             inputs = profile.split(data, count)
             require(len(deadlines_ns) in (0, count), "expected no deadlines, or one for each execution")
             deadlines = [now + seconds(ns, "the deadline") for ns in deadlines_ns] or [math.inf] * count
         except HalError as error:
-            self._refuse_short(frame, ids, data, deadlines_ns, error)
-            return
-        terms, client, on_done = model.terms, self._origin.client, self.stream.finished
-        jobs = [
-            Job(terms, client, profile, inputs[i], now, deadlines[i], on_done, ids[i]) for i in range(count)
-        ]
+            step = len(model.info.inputs)
+            if count == 1 or len(data) != step * count or len(deadlines_ns) not in (0, count):
+                return self._refuse_all(burst, ids, error)
+            for i, tag in enumerate(ids):  # the frame can be taken apart, so only its faulty executions fail
+                own = slice(i, i + 1)
+                self._start(
+                    burst, frame, [tag], data[i * step : (i + 1) * step], deadlines_ns[own], places[own]
+                )
+            return None
+        terms, client, done = model.terms, self._origin.client, self.stream.finished
+        jobs = [Job(terms, client, profile, inputs[i], now, deadlines[i], done, ids[i]) for i in range(count)]
         if frame.measure_timing:
             for job in jobs:
                 job.measured = True
-        self.stream.submit(jobs, self._burst.queue)
+        for job, place in zip(jobs, places) if places else ():  # noqa: B905
+            job.place = place
+        return self.stream.submit(jobs, burst.queue)
 
-    def _refuse_short(
-        self,
-        frame: pb.BurstFrame,
-        ids: list[int],
-        data: list[Bytes],
-        deadlines_ns: list[int],
-        error: HalError,
-    ) -> None:
-        """Where a frame can be taken apart, only its faulty executions fail."""
-        step = len(self._burst.model.info.inputs)
-        if len(ids) > 1 and len(data) == step * len(ids) and len(deadlines_ns) in (0, len(ids)):
-            for i, tag in enumerate(ids):
-                self._accept_short(frame, [tag], data[i * step : (i + 1) * step], deadlines_ns[i : i + 1])
-        else:
-            self._burst.refused(error)
-            for tag in ids:
-                self._refuse(tag, error)
+    def _refuse_all(self, burst: Burst, ids: list[int], error: HalError) -> None:
+        burst.refused(error)
+        for tag in ids:
+            self._refuse(tag, error)
 
     def _refuse(self, tag: int, error: HalError) -> None:
-        self.stream.notify(Notice(pb.BurstReply(id=tag, error=to_status(error))))
+        self.stream.notify(Notice(refusal(tag, error)))
 
     def _call_done(self, request: BoundRequest, job: Job) -> None:
         if isinstance(outcome := request.deliver(job), HalError):
@@ -200,6 +241,17 @@ class BurstCodec:
             job.tag = pb.BurstReply(id=job.tag, result=to_proto(outcome))
         job.outputs = ()
         self.stream.finished(job)
+
+
+def refusal(tag: int, error: HalError) -> pb.BurstReply:
+    return pb.BurstReply(id=tag, error=to_status(error), not_found=isinstance(error, NotFoundError))
+
+
+@functools.lru_cache(1024)
+def _common_fields(shapes: tuple[tuple[int, ...], ...], placed: bool) -> bytes:
+    frame = pb.BurstReplyFrame(outputs_placed=placed)
+    frame.output_shapes.ranks_and_extents.extend(flatten_shapes(shapes))
+    return frame.SerializeToString()
 
 
 def _reply_of(answer: Answer) -> Any:

@@ -19,21 +19,21 @@ _FLOATS = (FieldDescriptor.TYPE_FLOAT, FieldDescriptor.TYPE_DOUBLE)
 _NUMBERS_ARE_DATA = "InferTensorContents"
 
 
-def decode(kind: type[Message], data: bytes) -> Any:
+def decode(kind: type[Message], data: Bytes) -> Any:
     if len(data) > SMALL_BYTES:
         parsed_size(kind.DESCRIPTOR, data)
     return parse(kind, data)
 
 
-def parse(kind: type[Message], data: bytes) -> Any:
+def parse(kind: type[Message], data: Bytes) -> Any:
     """For data that is small, or that `parsed_size` has passed."""
     try:
-        return kind.FromString(data)
+        return kind.FromString(data)  # type: ignore[arg-type]  # it takes any buffer
     except DecodeError:
         raise invalid(f"the request is not a serialized {kind.DESCRIPTOR.name}") from None
 
 
-def parse_with_tensors(kind: type[Message], data: bytes, name: str) -> tuple[Any, list[Bytes]]:
+def parse_with_tensors(kind: type[Message], data: Bytes, name: str) -> tuple[Any, list[Bytes]]:
     """The message, and apart from it the items of one repeated bytes field."""
     if len(data) > WORTH_SPLITTING:
         rest, items = split_off(data, kind.DESCRIPTOR.fields_by_name[name].number)

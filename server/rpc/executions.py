@@ -26,6 +26,7 @@ from nnhal.server.rpc.routing import Servicer
 
 class PreparedModelServicer(Servicer):
     service = pb.DESCRIPTOR.services_by_name["IPreparedModel"]
+    on_channels = True
     tensor_fields = MappingProxyType({"executeSynchronously": "inputs"})
 
     async def executeSynchronously(self, call: tuple[pb.ExecuteRequest, list[Bytes]], origin: Origin) -> Any:
@@ -77,6 +78,7 @@ class PreparedModelServicer(Servicer):
 
 class ExecutionServicer(Servicer):
     service = execution_pb2.DESCRIPTOR.services_by_name["IExecution"]
+    on_channels = True
 
     async def executeSynchronously(self, request: execution_pb2.RunExecutionRequest, origin: Origin) -> Any:
         execution = self.registry.get(Execution, request.execution, origin.caller)
@@ -96,6 +98,7 @@ class ExecutionServicer(Servicer):
 
 class FencedExecutionCallbackServicer(Servicer):
     service = fenced_execution_callback_pb2.DESCRIPTOR.services_by_name["IFencedExecutionCallback"]
+    on_channels = True
 
     async def getExecutionInfo(self, request: Any, origin: Origin) -> Any:
         return to_proto(self.registry.get(Fence, request.callback, origin.caller).execution_info())

@@ -17,6 +17,7 @@ from nnhal.server.rpc.routing import Servicer
 
 class FenceServicer(Servicer):
     service = pb.DESCRIPTOR.services_by_name["IFence"]
+    on_channels = True
 
     async def create(self, request: pb.CreateFenceRequest, origin: Origin) -> Message:
         latest = dataclasses.replace(origin, deadline=time.monotonic() + self.device.settings.fence_timeout)

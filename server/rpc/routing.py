@@ -2,13 +2,14 @@
 
 import asyncio
 import collections
+import contextlib
 import logging
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, cast
 
 import grpc
 from google.protobuf import message_factory
@@ -16,6 +17,8 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 
 from nnhal.hal import ErrorStatus, HalError
+from nnhal.hal.errors import invalid
+from nnhal.hal.model import Bytes
 from nnhal.protos import status
 from nnhal.server.access import Access, UnauthenticatedError
 from nnhal.server.device.caller import Caller, Client, Origin
@@ -53,6 +56,7 @@ class Servicer:
     # Methods whose requests come as (message, items of this bytes field), so that tensors stay uncopied.
     tensor_fields: ClassVar[Mapping[str, str]] = {}
     public = False  # needs no credentials
+    on_channels = False  # its single calls may also come on a direct channel
 
     def __init__(self, device: Device, draining: asyncio.Event) -> None:
         self.device = device
@@ -108,9 +112,7 @@ class Stream:
         await self._context.send_initial_metadata(((status.ACCEPTED_KEY, "1"),))
 
     def claim(self, nbytes: int, purpose: str) -> Lease:
-        account = self.origin.client.account
-        fits = nbytes <= account.free + self._overdraft
-        return account.charge(nbytes) if fits else account.reserve(nbytes, purpose)
+        return claim(self.origin.client.account, nbytes, purpose, self._overdraft)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         while (message := await self.read()) is not None:
@@ -132,6 +134,7 @@ class Router:
         self.unsent_replies: dict[asyncio.Task[Any], Lease] = {}  # the large ones
         self.failures: collections.Counter[tuple[str, str]] = collections.Counter()  # by method and code
         self._admitting = True
+        self._unary: dict[str, tuple[Servicer, MethodDescriptor]] = {}  # by the name that a channel gives
         self._device = device
         self._access = access
         self.poller = Poller(device.settings.poll_us / 1e6, device.scheduler)
@@ -142,6 +145,29 @@ class Router:
     def add(self, server: grpc.aio.Server, servicer: Servicer) -> None:
         handlers = {method.name: self._handler(servicer, method) for method in servicer.service.methods}
         server.add_registered_method_handlers(servicer.service.full_name, handlers)
+        for method in servicer.service.methods if servicer.on_channels else ():
+            if not (method.client_streaming or method.server_streaming):
+                self._unary[f"{servicer.service.name}/{method.name}"] = servicer, method
+
+    async def call(self, name: str, data: Bytes, origin: Origin) -> bytes | HalError:
+        """A single call that came on a direct channel, whose caller is known already."""
+        if name not in self._unary:
+            return invalid(f"a direct channel has no method {name[:80]!r}")
+        (servicer, method), started = self._unary[name], time.monotonic()
+        kind, field = (
+            message_factory.GetMessageClass(method.input_type),
+            servicer.tensor_fields.get(method.name),
+        )
+        self.arrivals += 1
+        try:
+            with self._admitted(origin.caller, brief=True):
+                nbytes = parsed_size(kind.DESCRIPTOR, data) if len(data) > SMALL_BYTES else 0
+                with origin.client.account.reserve(nbytes, "the request"):
+                    request = parse_with_tensors(kind, data, field) if field else parse(kind, data)
+                    reply = await getattr(servicer, method.name)(request, origin)
+            return reply if isinstance(reply, bytes) else cast(bytes, reply.SerializeToString())
+        except Exception as error:
+            return self._failure(error, method, _describe(method, {}, origin.caller, started))[0].copy()
 
     def stop_admitting(self) -> None:
         self._admitting = False
@@ -160,7 +186,7 @@ class Router:
         raw, tensor_field = method.name in servicer.raw_methods, servicer.tensor_fields.get(method.name)
         request_class = None if raw else message_factory.GetMessageClass(method.input_type)
         one_request, one_reply = not method.client_streaming, not method.server_streaming
-        brief, most_calls = one_reply and not public, self._device.settings.max_calls
+        brief = one_reply and not public
         overdraft = 0 if one_request else 2 * self._device.settings.max_message_mb * MB
         verbose = log.isEnabledFor(logging.DEBUG)
 
@@ -195,22 +221,12 @@ class Router:
             try:
                 if not public:
                     caller = self._device.caller(self._access.identify(context, metadata))
-                    if not self._admitting:
-                        raise HalError(ErrorStatus.DEVICE_UNAVAILABLE, "the server is shutting down")
-                if (traffic := self._traffic[caller]).calls >= most_calls:
-                    message = f"the caller has {most_calls} calls open, the limit (--max-calls)"
-                    raise HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
                 deadline = math.inf if remaining is None else started + remaining
                 session = metadata.get(SESSION_KEY, "")
                 peer = "" if session else context.peer()
                 origin = Origin(caller, caller.client(session or peer), session, deadline, peer)
-                traffic.calls += 1
-                self.calls_in_flight += brief
-                try:
+                with self._admitted(caller, brief=brief) as traffic:
                     reply = await answer(origin, context, metadata, traffic)
-                finally:
-                    traffic.calls -= 1
-                    self.calls_in_flight -= brief
                 if verbose:
                     log.debug("served", extra=_describe(method, metadata, caller, started))
                 self.poller.answered()
@@ -218,13 +234,28 @@ class Router:
             except grpc.aio.BaseError:
                 raise  # the peer left
             except Exception as error:
-                failure = self._failure(error, method, _describe(method, metadata, caller, started))
+                _, failure = self._failure(error, method, _describe(method, metadata, caller, started))
             return await context.abort(*failure)
 
         # To gRPC every request is a stream, so that nothing is received from a caller before it is admitted.
         if one_reply:
             return grpc.stream_unary_rpc_method_handler(handle)
         return grpc.stream_stream_rpc_method_handler(handle)
+
+    @contextlib.contextmanager
+    def _admitted(self, caller: Caller, *, brief: bool) -> Iterator[_Traffic]:
+        if not (self._admitting or caller is self._anyone):
+            raise HalError(ErrorStatus.DEVICE_UNAVAILABLE, "the server is shutting down")
+        if (traffic := self._traffic[caller]).calls >= (most := self._device.settings.max_calls):
+            message = f"the caller has {most} calls open, the limit (--max-calls)"
+            raise HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
+        traffic.calls += 1
+        self.calls_in_flight += brief
+        try:
+            yield traffic
+        finally:
+            traffic.calls -= 1
+            self.calls_in_flight -= brief
 
     async def _receive(self, stream: Stream, traffic: _Traffic) -> Any:
         """Behind slow arrivals a request goes ahead if there is memory for the largest that it could be."""
@@ -279,8 +310,8 @@ class Router:
 
     def _failure(
         self, error: Exception, method: MethodDescriptor, extra: dict[str, dict[str, Any]]
-    ) -> tuple[grpc.StatusCode, str, tuple[tuple[str, str | bytes], ...]]:
-        """Logs and counts it, and gives what to abort the call with."""
+    ) -> tuple[HalError, tuple[grpc.StatusCode, str, tuple[tuple[str, str | bytes], ...]]]:
+        """Logs and counts it, and gives it as a HalError and as what to abort a gRPC call with."""
         request_id, bug = extra["fields"]["request_id"], None
         if isinstance(error, MemoryError):
             error = HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, "out of memory")
@@ -293,7 +324,11 @@ class Router:
         level = logging.ERROR if bug else logging.DEBUG if code in _ROUTINE else logging.INFO
         log.log(level, "%s", summary, exc_info=bug, extra=extra)
         self.failures[method.full_name, code.name] += 1
-        return code, summary, (*trailers, (REQUEST_ID_KEY, request_id))
+        return error, (code, summary, (*trailers, (REQUEST_ID_KEY, request_id)))
+
+
+def claim(account: Account, nbytes: int, purpose: str, overdraft: int) -> Lease:
+    return account.charge(nbytes) if nbytes <= account.free + overdraft else account.reserve(nbytes, purpose)
 
 
 def window_bytes(settings: Settings) -> int:

@@ -18,6 +18,7 @@ from nnhal.server.device.device import Device
 from nnhal.server.device.models.repository import find_named_models, version_of
 from nnhal.server.process import host
 from nnhal.server.rpc.burst import BurstServicer
+from nnhal.server.rpc.channels.listener import Listener
 from nnhal.server.rpc.device import DeviceServicer
 from nnhal.server.rpc.discovery import HealthServicer, ReflectionServicer
 from nnhal.server.rpc.executions import (
@@ -69,7 +70,9 @@ class Server:
         self._health = HealthServicer([service.full_name for service in services])
         self._kserve = KServeServicer(self.device, self._draining, lambda: self._health.ready)
         self._grpc = grpc.aio.server(options=_grpc_options(self.settings))
-        servicers = [kind(self.device, self._draining) for kind in SERVICERS]
+        self._channels = Listener(self.device, self._router, self._access)
+        servicers = [kind(self.device, self._draining) for kind in SERVICERS if kind is not SessionServicer]
+        servicers.append(SessionServicer(self.device, self._draining, self._channels))
         for servicer in (*servicers, self._kserve, self._health, ReflectionServicer(services)):
             self._router.add(self._grpc, servicer)
         self._probed: grpc.aio.Server | None = None
@@ -83,6 +86,11 @@ class Server:
         self._kserve.catalog.versions = {name: version_of(name, path) for name, path in named.items()}
         self.address = self._bind(self._grpc, settings.listen, self._access.credentials())
         self._kserve.listening_on(self.address)
+        if settings.direct_listen != "off":
+            self._channels.listen_on_host()
+        if settings.direct_address:
+            with _listening_on(settings.direct_address) as (name, port):
+                self._channels.listen_on_tcp(name, port)
         if settings.health_listen:
             await self._serve_probes(_on_loopback(settings.health_listen))
         if settings.metrics_listen:
@@ -99,6 +107,7 @@ class Server:
     def summary(self) -> dict[str, object]:
         return {
             "address": self.address,
+            "direct_port": self._channels.port,
             "tls": bool(self.settings.tls_cert),
             "authenticated": bool(self.settings.tokens or self.settings.tls_client_ca),
             "threads": self.device.scheduler.cores,

@@ -17,6 +17,7 @@ from nnhal.server.settings import MB
 
 class BufferServicer(Servicer):
     service = buffer_pb2.DESCRIPTOR.services_by_name["IBuffer"]
+    on_channels = True
 
     async def copyFrom(self, request: buffer_pb2.CopyFromRequest, origin: Origin) -> Message:
         buffer = self.registry.get(Buffer, request.buffer, origin.caller)
@@ -43,6 +44,7 @@ class BufferServicer(Servicer):
 
 class MemoryServicer(Servicer):
     service = memory_pb2.DESCRIPTOR.services_by_name["IMemory"]
+    on_channels = True
 
     async def create(self, request: memory_pb2.CreateMemoryRequest, origin: Origin) -> Message:
         memory = ServerMemory(request.size, origin.caller.account)

@@ -32,6 +32,9 @@ class Job:
         None  # the model's, before the execution and then after it; empty is the initial one
     )
 
+    place: memoryview | None = None  # where its outputs go, end to end, if they fit
+
+    placed = False
     outputs: Sequence[bytes] = ()
     output_shapes: Sequence[tuple[int, ...]] = ()
     error: HalError | None = None

@@ -161,7 +161,10 @@ class Turn:
         ):
             return error
         memory = self.worker.slots.memory
-        job.outputs = [memory[start:end] for start, end in pairwise(bounds)]
+        if job.place and nbytes <= len(job.place):
+            job.place[:nbytes], job.placed = memoryview(memory)[bounds[0] : bounds[-1]], True
+        else:
+            job.outputs = [memory[start:end] for start, end in pairwise(bounds)]
         return None
 
     def _charge(self, seconds: float) -> None:

@@ -18,6 +18,7 @@ from nnhal.server.rpc.kserve.peers import users_at
 from nnhal.server.rpc.kserve.request import datatype_of, is_batched, names_of, parameter
 from nnhal.server.rpc.kserve.shared_memory import Regions
 from nnhal.server.rpc.kserve.stream import KServeCodec
+from nnhal.server.rpc.pump import pump
 from nnhal.server.rpc.routing import Servicer, Stream
 
 _EXTENSIONS = [
@@ -136,8 +137,7 @@ class KServeServicer(Servicer):
         return b"".join(checked.respond(job))
 
     async def ModelStreamInfer(self, stream: Stream) -> None:
-        codec = KServeCodec(self.catalog, stream.origin)
-        await codec.stream.serve(stream, codec)
+        await pump(stream, KServeCodec(self.catalog, stream.origin))
 
     def _statistics(self, caller: Caller, name: str, version: str) -> pb.ModelStatistics:
         counted = self.catalog.open(caller, name, version).loaded.statistics

@@ -42,16 +42,16 @@ class KServeCodec:
             held_bytes = job.profile.input_bytes + len(request_id)
             self.stream.submit([job], (sequence or checked.model).queue, held_bytes)
 
-    def encode(self, answers: Collection[Answer]) -> tuple[bytes, int]:
+    def encode(self, answers: Collection[Answer]) -> tuple[list[bytes], int]:
         if isinstance(answer := next(iter(answers)), Notice):
-            return answer.content, 1
+            return [answer.content], 1
         checked, request_id, _ = answer.tag
         try:
             pieces = checked.respond(answer)
         except HalError as error:
-            return _refusal(error, request_id), 1
+            return [_refusal(error, request_id)], 1
         header = field_header(pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, sum(map(len, pieces)))
-        return b"".join([header, *pieces]), 1
+        return [header, *pieces], 1
 
     def _sequence_of(self, request: pb.ModelInferRequest) -> Burst | None:
         """A sequence is a stateful burst that only this stream can name."""

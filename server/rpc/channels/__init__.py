@@ -1,0 +1,1 @@
+"""Direct channels: a burst's frames on a plain socket, opened with a ticket from a gRPC session."""
