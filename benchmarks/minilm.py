@@ -70,7 +70,7 @@ def after_a_restart(path: Path) -> None:
     with tempfile.TemporaryDirectory() as cache:
         for _ in range(2):
             with embedded(listen="127.0.0.1:0", cache_dir=cache) as server, Proxy(server.target) as proxy:
-                with connect(proxy.target) as device:
+                with connect(proxy.target, transport="grpc") as device:
                     device.prepare(path).run(sentence(16))
                 sent.append(proxy.bytes_to_server)
     show("kB sent to prepare and run it: after a restart, and at first", sent[1] / 1e3, sent[0] / 1e3)

@@ -45,7 +45,7 @@ def proxy(request, device):
 
 
 async def test_dropped_calls_are_sent_again_and_lose_nothing(client, proxy):
-    async with client.connect(proxy.target) as device:
+    async with client.connect(proxy.target, transport="grpc") as device:
         model = await value_of(device.prepare(adder()))
         buffer = await value_of(device.create_buffer(input_of=[model]))
         await value_of(buffer.write(row(5)))
@@ -65,7 +65,7 @@ async def test_dropped_calls_are_sent_again_and_lose_nothing(client, proxy):
 
 @pytest.mark.parametrize("proxy", [grpc.StatusCode.CANCELLED], indirect=True)
 async def test_resending_ends(client, proxy):
-    async with client.connect(proxy.target) as device:
+    async with client.connect(proxy.target, transport="grpc") as device:
         model = await value_of(device.prepare(adder()))
         proxy.drops["executeSynchronously"] = 100
         assert "MISSED_DEADLINE" in await error_of(model.run, row(1), timeout=0.05)

@@ -94,7 +94,7 @@ def test_a_token_does_not_hide_what_server_memory_now_holds(device):
 async def test_a_renewed_model_is_the_one_that_was_prepared(client, other_server):
     token = np.random.default_rng().bytes(32)
     with Proxy(other_server.target) as proxy:
-        async with client.connect(proxy.target) as device:
+        async with client.connect(proxy.target, transport="grpc") as device:
             held = await value_of(device.prepare(adder(1), cache_token=token))
             by_token = await value_of(device.prepare_model_from_cache(token))
             weights = await value_of(device.upload(np.float32([7])))

@@ -45,7 +45,7 @@ def test_after_a_restart_what_is_stateless_carries_on(tmp_path):
 
 async def test_resets_under_load_lose_nothing():
     with Served() as server, Proxy(server.target, delay=0.001) as proxy:
-        async with aio.connect(proxy.target) as device:
+        async with aio.connect(proxy.target, transport="grpc") as device:
             model, seen = await device.prepare(adder()), []
             async for [out] in model.map(map(row, range(3000))):
                 seen.append(out[0, 0])
@@ -72,7 +72,7 @@ def test_a_server_that_stays_away():
 
 
 def test_a_silent_network_is_noticed_and_deadlines_still_hold():
-    with Served() as server, Proxy(server.target) as proxy, connect(proxy.target) as device:
+    with Served() as server, Proxy(server.target) as proxy, connect(proxy.target, transport="grpc") as device:
         model, gate = device.prepare(adder()), device.create_fence()
         burst = model.burst()
         proxy.stall(30)

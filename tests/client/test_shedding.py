@@ -12,7 +12,7 @@ def stalled():
     with (
         embedded(listen="127.0.0.1:0") as server,
         Proxy(server.target) as proxy,
-        connect(proxy.target) as device,
+        connect(proxy.target, transport="grpc") as device,
         device.prepare(adder()).burst() as burst,
     ):
         burst.run(row(0), timeout=30)

@@ -137,7 +137,7 @@ async def test_the_wrong_kind_of_loop_or_source_is_named(device):
 
 async def test_deadlines_hold_with_nobody_waiting(client, target):
     with Proxy(target) as proxy:
-        async with client.connect(proxy.target) as device:
+        async with client.connect(proxy.target, transport="grpc") as device:
             model = await value_of(device.prepare(adder()))
             burst = await value_of(model.burst())
             stateful = await value_of((await value_of(device.prepare(accumulator()))).burst(stateful=True))
@@ -160,7 +160,11 @@ async def test_deadlines_hold_with_nobody_waiting(client, target):
 
 
 def test_calls_that_expire_unsent_are_freed(target):
-    with Proxy(target) as proxy, connect(proxy.target) as device, device.prepare(adder()).burst() as burst:
+    with (
+        Proxy(target) as proxy,
+        connect(proxy.target, transport="grpc") as device,
+        device.prepare(adder()).burst() as burst,
+    ):
         proxy.stall(60)
         for _ in range(600):  # more than are sent at once
             burst.submit(row(1), timeout=0.2)
@@ -193,7 +197,7 @@ async def test_map_takes_items_no_faster_than_they_are_answered(client, target):
     """The link carries an item in 50 ms, so 64 at once would leave most of them late."""
     item = row(1).repeat(3125, axis=0)
     with Proxy(target, megabits=8) as proxy:
-        async with client.connect(proxy.target) as device:
+        async with client.connect(proxy.target, transport="grpc") as device:
             model = await value_of(device.prepare(adder(shape=item.shape)))
             results = [each async for each in model.map([item] * 36, timeout=1.0, return_errors=True)]
     assert [each for each in results if isinstance(each, HalError)] == []

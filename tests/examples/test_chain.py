@@ -8,7 +8,7 @@ from tests.servers import Served
 
 def test_the_chain_needs_no_reply_and_moves_no_intermediate_tensor():
     x = np.ones((1, 16), np.float32)
-    with Served() as server, Proxy(server.target) as proxy, connect(proxy.target) as device:
+    with Served() as server, Proxy(server.target) as proxy, connect(proxy.target, transport="grpc") as device:
         chain = Chain(device)
         expected = chain.by_plain_calls(x)
         sent, received = proxy.bytes_to_server, proxy.bytes_to_client

@@ -46,7 +46,7 @@ def test_after_a_restart_a_prepare_uploads_nothing(tmp_path):
             first = device.prepare(large(0))
             expected = first.run(x)
         server.restart()
-        with Proxy(server.target) as proxy, connect(proxy.target) as device:
+        with Proxy(server.target) as proxy, connect(proxy.target, transport="grpc") as device:
             second = device.prepare(large(0))
             assert proxy.bytes_to_server < 5000
             np.testing.assert_array_equal(second.run(x), expected)

@@ -145,7 +145,7 @@ def test_sigterm_waits_for_a_large_reply_to_leave(tmp_path, streamed):
     with (
         Served(models_dir=tmp_path) as server,
         Proxy(server.target, megabits=80) as proxy,
-        connect(proxy.target) as device,
+        connect(proxy.target, transport="grpc") as device,
         ThreadPoolExecutor() as pool,
     ):
         model = device.open("m")

@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from benchmarks.proxy import Proxy
+from nnhal.client.endpoint import Endpoint
 from nnhal.client.load import PROTOCOLS, Bounds, Load, LoadTester, Workload
 from nnhal.hal import HalError
 from tests.client.load.mock_server import mock_server
@@ -80,7 +81,7 @@ def test_the_percentiles_include_a_stall(server):
 def test_it_ends_with_bounded_memory_when_the_server_never_answers(server, timeout):
     with (
         Proxy(server.target) as proxy,
-        LoadTester(proxy.target, Workload("adder", timeout=timeout)) as tester,
+        LoadTester(Endpoint(proxy.target, transport="grpc"), Workload("adder", timeout=timeout)) as tester,
     ):
         [worker] = [psutil.Process(process.pid) for process in tester._workers.values()]
         sizes = [worker.memory_info().rss]
@@ -106,7 +107,7 @@ def test_it_ends_with_bounded_memory_when_the_server_never_answers(server, timeo
 def test_a_reset_shows_as_retries_or_errors(server, protocol):
     with (
         Proxy(server.target, delay=0.02) as proxy,
-        LoadTester(proxy.target, Workload("adder", protocol)) as tester,
+        LoadTester(Endpoint(proxy.target, transport="grpc"), Workload("adder", protocol)) as tester,
     ):
         result = tester.run(brief(in_flight=4, duration=0.5), once(0.1, proxy.reset))
     if protocol == "kserve-stream":
