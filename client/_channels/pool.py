@@ -51,7 +51,7 @@ class LinkPool:
         ):
             self._kind = "shm"
             if not (cause := await self._try(ticket, deadline)):
-                return None
+                return
             self._kind, self._next_dial = "", 0.0
         if wanted in ("auto", "tcp") and ticket.tcp_port and endpoint.host:
             self._kind = "tcp"

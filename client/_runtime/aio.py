@@ -39,7 +39,7 @@ class AsyncioRuntime:
         return _Channel(endpoint)
 
     def watch(self, descriptor: int) -> "_SocketWatcher":
-        return _SocketWatcher(self._loop, descriptor)
+        return _SocketWatcher(asyncio.get_running_loop(), descriptor)
 
     def waiter(self) -> "_Waiter":
         return _Waiter()
