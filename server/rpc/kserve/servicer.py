@@ -126,6 +126,11 @@ class KServeServicer(Servicer):
         self.catalog.regions.unregister(origin, request.name)
         return pb.SystemSharedMemoryUnregisterResponse()
 
+    async def CudaSharedMemoryUnregister(
+        self, _: pb.CudaSharedMemoryUnregisterRequest, origin: Origin
+    ) -> Message:
+        return pb.CudaSharedMemoryUnregisterResponse()
+
     async def ModelInfer(self, received: tuple[pb.ModelInferRequest, list[Bytes]], origin: Origin) -> bytes:
         request, request_id = received[0], received[0].id
         checked, data = self.catalog.take_apart(*received, origin.caller)

@@ -94,6 +94,7 @@ def test_tensors_go_through_a_region_that_tritonclient_made(client):
     handle = shared_memory.create_shared_memory_region("io", key, 56)
     try:
         client.register_system_shared_memory("io", key, 48, offset=8)
+        client.unregister_cuda_shared_memory()  # Triton's examples call it, and it leaves this region alone
         status = client.get_system_shared_memory_status(as_json=True)["regions"]
         assert status == {"io": {"name": "io", "key": key, "offset": "8", "byte_size": "48"}}
         for scale in (1, 2):  # the second request is known already, but its data is new
