@@ -1,6 +1,7 @@
 """The shape of the project: its layers, its wheel and its manual."""
 
 import ast
+import graphlib
 import re
 import shutil
 import subprocess
@@ -24,10 +25,17 @@ FORBIDDEN = {
     "server/engine": ["grpc", "nnhal.server.rpc", "nnhal.server.device"],
     "server/kernels": ["grpc", "nnhal.server.rpc", "nnhal.server.device"],
 }
+# Model.save and Model.load import them when called, since they build Models.
+LATE_IMPORTS = {"nnhal.hal.model": {"nnhal.hal.wire.model_file", "nnhal.hal.loading"}}
 
 
 def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Those that run: an annotation alone may name any type."""
+    body = ast.parse(path.read_text()).body
+    run = [
+        each for each in body if not (isinstance(each, ast.If) and ast.unparse(each.test) == "TYPE_CHECKING")
+    ]
+    for node in (node for statement in run for node in ast.walk(statement)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -42,6 +50,19 @@ def test_imports_run_one_way(layer):
     assert not [
         (str(file), name) for file in files for name in imports_of(file) if f"{name}.".startswith(prefixes)
     ]
+
+
+def test_no_import_runs_in_a_circle():
+    files = {
+        ".".join(["nnhal", *path.relative_to(ROOT).with_suffix("").parts]).removesuffix(".__init__"): path
+        for package in PACKAGES
+        for path in (ROOT / package).rglob("*.py")
+    }
+    graph = {}
+    for module, path in files.items():
+        named = {name if name in files else name.rpartition(".")[0] for name in imports_of(path)}
+        graph[module] = (named & set(files)) - LATE_IMPORTS.get(module, set())
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files)
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):
