@@ -43,6 +43,7 @@ class Turn:
         self._sent = time.monotonic()
         self._unwanted_since = math.inf
         self._charged = 0.0
+        self._bills = [0.0] * len(jobs)  # each job's part of that, if they are of several clients
         expected = sum([job.profile.seconds for job in jobs])
         self.running = Running(Flow(first.terms.caller, first.client, first.terms), expected)
         self._charge(expected)
@@ -72,11 +73,11 @@ class Turn:
         elapsed, progress = now - self._sent, self.worker.progress
         if elapsed < _OVERDUE_SECONDS or not self.worker.alive:
             return
+        if progress.turn_started and now - progress.turn_started > _OVERDUE_SECONDS and not self._stack:
+            self._keep_only(progress.order)
         if elapsed > self.running.seconds + _OVERDUE_SECONDS:
             self.running = self.running._replace(seconds=elapsed)
             self._charge(elapsed)
-        if progress.turn_started and now - progress.turn_started > _OVERDUE_SECONDS and not self._stack:
-            self._keep_only(progress.order)
 
         job = self._jobs[progress.order]
         running_for = (
@@ -99,7 +100,7 @@ class Turn:
 
     def reported(self, report: Report) -> None:
         results, processor_seconds, _ = report
-        self._charge(processor_seconds)
+        self._charge(processor_seconds, () if self._stack else results)
         answers, unanswered = self._read_stack(results[0]) if self._stack else self._read_each(results)
         if answers and self.threads == 1 and not answers[-1][1]:
             last = answers[-1][0]
@@ -167,15 +168,21 @@ class Turn:
             job.outputs = [memory[start:end] for start, end in pairwise(bounds)]
         return None
 
-    def _charge(self, seconds: float) -> None:
-        """Brings what its clients have been charged for it to this, in all."""
+    def _charge(self, seconds: float, results: Sequence[Result | HalError] = ()) -> None:
+        """Brings what its clients have been charged for it to this in all, each by the time of its jobs."""
         more, self._charged = seconds - self._charged, seconds
         self._jobs[0].terms.caller.spent += more
         if self._jobs[0].client is self._jobs[-1].client:
             self._jobs[0].client.spent += more
-        else:
-            for job in self._jobs:
-                job.client.spent += more / len(self._jobs)
+            return
+        weights = [each[1] - each[0] for each in results if not isinstance(each, HalError)]
+        if len(weights) < len(results) or not any(weights):
+            weights = [position in self._kept for position in range(len(self._jobs))]
+        rate = seconds / sum(weights)
+        bills = [rate * weight for weight in weights] + [0.0] * (len(self._jobs) - len(weights))
+        for job, bill, earlier in zip(self._jobs, bills, self._bills, strict=True):
+            job.client.spent += bill - earlier
+        self._bills = bills
 
 
 def _claim(job: Job, output_bytes: int) -> HalError | None:

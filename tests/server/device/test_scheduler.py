@@ -91,6 +91,18 @@ async def test_one_callers_clients_share_by_time_and_not_by_count(start):
     assert 4 <= sum(job in long for job in order[: order.index(short[-1])]) <= 25  # 10 is exactly fair
 
 
+async def test_a_client_is_not_charged_for_anothers_job_in_its_turn(start):
+    device = start(threads=1)
+    model = await warm(await device.load(counter()), [0])
+    model.loaded.own_profile().seconds = 1e-6
+    _, endless, quick = (submit(model, x, client=str(n)) for n, x in enumerate([[0], ENDLESS, [0]]))
+    await quick.ended()
+    before = quick.client.spent, endless.client.spent
+    await asyncio.sleep(0.2)
+    assert quick.client.spent == before[0]
+    assert endless.client.spent > before[1]
+
+
 async def test_a_quick_model_does_not_wait_out_a_slow_one(start):
     device = start(threads=1)
     blocker = await block(await device.load(counter()))
