@@ -11,9 +11,12 @@ from blake3 import blake3
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.errors import require
 from nnhal.hal.model import Bytes
+from nnhal.server.device.caller import LARGEST_SHARE
 from nnhal.server.device.ledger import Account
 from nnhal.server.device.registry import HalObject
 from nnhal.server.process.host import anonymous_file
+
+_images_of: "weakref.WeakKeyDictionary[Account, weakref.WeakSet[ModelImage]]" = weakref.WeakKeyDictionary()
 
 
 class ModelImage(HalObject):
@@ -25,8 +28,11 @@ class ModelImage(HalObject):
         account.reserve(size, "the model").release_with(self)
         self.descriptor = anonymous_file("nnhal-model")
         weakref.finalize(self, os.close, self.descriptor)
-        if self.descriptor > resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4:  # connections need some
-            message = "the server holds as many models as its limit of open files allows: release some"
+        (images := _images_of.setdefault(account, weakref.WeakSet())).add(self)
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4  # connections need some
+        shares_ledger = any(account.limit < above.limit for above in account.lineage)
+        if self.descriptor > most or (shares_ledger and len(images) > most * LARGEST_SHARE):
+            message = "the server's limit of open files allows this caller no more models: release some"
             raise HalError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)
         self._written = 0
         self._hasher = blake3()

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import assert_never
 
 from nnhal.hal import HalError, Model
+from nnhal.hal.tensor import Array
 from nnhal.hal.wire.model_file import check_graph_size, decode_model
 from nnhal.server.engine.messages import (
     LENGTH,
@@ -33,11 +34,15 @@ from nnhal.server.engine.messages import (
 from nnhal.server.engine.slots import Slots
 from nnhal.server.engine.worker import Runnable, Worker, as_hal_error
 from nnhal.server.kernels import compiler
-from nnhal.server.kernels.contract import CompileOptions, ModelInfo
+from nnhal.server.kernels.compiler.engines import EngineName
+from nnhal.server.kernels.contract import CompileOptions, ModelInfo, Program, Run
 from nnhal.server.kernels.shape_cache import ShapeCache
 from nnhal.server.process import host, tuning
 
 _SHAPES_SHARE = 8  # a worker's compiled shapes take at most this fraction of its caller's memory
+# A smaller model's instance is mostly working memory, which a worker would copy anyway. So the loader
+# only tries one, and each worker makes its own.
+_WORTH_SHARING_BYTES = 128 * 1024
 
 
 class Loader:
@@ -87,11 +92,23 @@ class Loader:
             case _:
                 assert_never(request)
 
-    def _load(self, request: Load, descriptor: int) -> ModelInfo:
+    def _load(self, request: Load, descriptor: int, *, in_worker: bool = False) -> ModelInfo:
         options = request.options
         program = compiler.compile_model(_read(descriptor, options), options)
         instance = program.instantiate(request.threads, self._shapes)
-        self._models[request.key] = Runnable(program.info, instance, options.max_tensor_bytes)
+        runnable = self._models[request.key] = Runnable(program.info, instance, options.max_tensor_bytes)
+        if (
+            not in_worker
+            and os.fstat(descriptor).st_size < _WORTH_SHARING_BYTES
+            and _is_quick_to_instantiate(program)
+        ):
+
+            def first_run(inputs: Sequence[Array | None], run: Run) -> Sequence[Array]:
+                with run.compiling():
+                    runnable.instance = program.instantiate(1, self._shapes)
+                return runnable.instance(inputs, run)
+
+            runnable.instance = first_run
         return program.info
 
     def _fork(self, herald: int, child: Callable[[], None]) -> Forked:
@@ -121,7 +138,7 @@ class Loader:
         if request.load:
             self._shapes = ShapeCache(request.memory_limit // _SHAPES_SHARE)
             try:
-                self._load(request.load, model)
+                self._load(request.load, model, in_worker=True)
             except Exception as error:
                 self._models[request.load.key] = as_hal_error(error, "loading the model")
             _tidy_up()
@@ -130,6 +147,10 @@ class Loader:
         if sys.platform == "linux":
             memory.madvise(mmap.MADV_DONTDUMP)  # a crash reporter, which no limit stops, would fill it all in
         Worker(Slots(memory, socket.socket(fileno=channel)), self._models).serve()
+
+
+def _is_quick_to_instantiate(program: Program) -> bool:
+    return all(each.engine in (EngineName.LITERT, EngineName.FOLDED) for each in program.partitions)
 
 
 def _tidy_up() -> None:

@@ -19,7 +19,7 @@ from nnhal.server.kernels.contract import Instance, ModelInfo, Run
 _ROOM_FOR_REPORT = 32 * 2**20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runnable:
     info: ModelInfo
     instance: Instance

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx.parser
+import psutil
 import pytest
 
 from nnhal.client import connect
@@ -150,3 +151,27 @@ def test_a_fenced_execution_whose_inputs_cannot_fit_fails(tmp_path):
         whole = device.create_buffer(shape=(64,), output_of=[model])
         pending = model.submit(*[buffer] * 32, outputs=[whole], timeout=5)
         assert status_of(pending.wait) == "RESOURCE_EXHAUSTED_PERSISTENT"
+
+
+def test_one_caller_cannot_take_every_open_file(tmp_path):
+    tokens = admit(tmp_path / "tokens", "ann", "bob")
+    with (
+        Watched(tmp_path, tokens=tmp_path / "tokens") as server,
+        connect(server.target, token=tokens["ann"]) as ann,
+        connect(server.target, token=tokens["bob"]) as bob,
+    ):
+        server.processes[1].rlimit(psutil.RLIMIT_NOFILE, (300, 300))
+        held = []
+        while status_of(lambda: held.append(ann.prepare(adder(len(held))))) == "NONE":
+            assert len(held) < 300
+        assert len(held) > 150
+        np.testing.assert_array_equal(bob.prepare(adder(3)).run(X), [X + 3])
+
+
+def test_a_tiny_model_keeps_no_working_memory_in_its_loader(tmp_path):
+    b = ModelBuilder()
+    wide = b.add(b.add(b.input("x", (1, 1)), np.zeros((4096, 1))), np.zeros((1, 4096)))
+    with Watched(tmp_path) as server, connect(server.target) as device:
+        model = device.prepare(b.build(b.mean(wide, [0, 1], keep_dims=1)))
+        assert server.metric("nnhal_engine_memory_bytes", "loader") < 32 * MB
+        assert model.run(np.ones((1, 1), np.float32)) == [1]

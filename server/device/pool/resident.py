@@ -17,7 +17,7 @@ from nnhal.server.settings import MB
 
 # Models below this size share a loader, which takes more until it has this many or this much.
 SMALL_MODEL_BYTES = 4 * MB
-_MOST_MODELS, _MOST_BYTES = 256, 128 * MB
+_MOST_MODELS, _MOST_BYTES = 512, 128 * MB
 
 
 @dataclass(eq=False)
