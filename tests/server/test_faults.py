@@ -260,3 +260,16 @@ def test_with_no_descriptor_left_calls_are_refused_and_nothing_leaks(tmp_path):
         cold.release()
         device.close()
         eventually(lambda: not server.metric("nnhal_memory_used_bytes"))
+
+
+def test_a_model_that_kills_its_loader_takes_at_most_one_that_others_share(tmp_path):
+    with Watched(tmp_path, with_hazards(tmp_path)) as server, connect(server.target) as device:
+        with ThreadPoolExecutor() as pool:  # compiles at once go to loaders of their own
+            first = pool.submit(device.prepare, hazard("dawdle", on_load=True))
+            eventually(lambda: met(server).exists())
+            kept = [device.prepare(adder()), first.result()]
+        loaders = server.engines
+        with pytest.raises(HalError, match=r"as it was loaded \(SIGKILL\)"):
+            device.prepare(hazard("die", on_load=True))
+        assert sum(map(is_running, loaders)) >= len(loaders) - 1
+        np.testing.assert_array_equal(kept[0].run(X), [X + 1])

@@ -116,8 +116,10 @@ class Loaders:
         return loader
 
     async def _compile(self, model: ResidentModel, request: Load | ListRefusals) -> Any:
-        for _ in range(ATTEMPTS):
-            loader = self._loader_with_room(model)
+        """Only the first attempt shares a loader: the others may be dying too, or die of this model."""
+        has_loaded_before = model.reloading is not None
+        for attempt in range(2 * ATTEMPTS if has_loaded_before else ATTEMPTS):
+            loader = self._new_loader(model) if attempt else self._loader_with_room(model)
             try:
                 with loader.taken_by(model):
                     return await self._ask(loader, model, request)
@@ -167,8 +169,10 @@ class Loaders:
     def _loader_with_room(self, model: ResidentModel) -> Loader:
         small = model.image.size < SMALL_MODEL_BYTES
         roomy = [loader for loader in self.all if small and loader.has_room(model.account)]
-        if roomy:
-            return max(roomy, key=lambda loader: len(loader.models))
+        return max(roomy, key=lambda loader: len(loader.models)) if roomy else self._new_loader(model)
+
+    def _new_loader(self, model: ResidentModel) -> Loader:
+        small = model.image.size < SMALL_MODEL_BYTES
         self.all.add(loader := Loader(model.account, self._on_work, shared=small))
         loader.on_end = lambda: self._forget(loader)
         return loader

@@ -114,6 +114,8 @@ class Turn:
         kept = [self._jobs[position] for position in self._kept]
         if not (loss.progress.turn_started or loss.may_retry):
             blamed = kept  # the model could not be loaded
+        elif self.worker.turns and not loss.progress.turn_started:
+            blamed = []  # it had died while idle
         elif self._stack:
             blamed = []
             for job in kept:

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import math
+import socket
 import time
 
 import numpy as np
@@ -196,3 +197,16 @@ async def test_a_stack_that_fails_fails_only_the_job_at_fault(start):
         "INVALID_ARGUMENT",
         [7],
     ]
+
+
+async def test_workers_that_died_while_idle_cost_a_job_no_attempt(start):
+    device = start(threads=4)
+    model = await device.load(counter(), preference=ExecutionPreference.SUSTAINED_SPEED)
+    await finish([submit(model, [300]) for _ in range(4)])
+    workers = list(device.engines.workers)
+    assert len(workers) == 4
+    for worker in workers:  # each is found dead only when it is given the job
+        asyncio.get_running_loop().remove_reader(worker.channel.fileno())
+        worker.channel.shutdown(socket.SHUT_WR)
+    await (job := submit(model, [2])).ended()
+    assert (job.error, job.attempts) == (None, 1)
