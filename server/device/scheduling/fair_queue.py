@@ -2,6 +2,7 @@
 priority, then the client who has had the least, then the oldest job. Time spent idle earns no credit.
 """
 
+import bisect
 import collections
 from collections.abc import Sequence
 from operator import attrgetter
@@ -9,7 +10,7 @@ from operator import attrgetter
 from nnhal.hal import ExecutionPreference
 from nnhal.server.device.caller import Client
 from nnhal.server.device.scheduling.job import Job, Terms
-from nnhal.server.device.scheduling.policy import Flow, Waiting
+from nnhal.server.device.scheduling.policy import LONGEST_TURN_SECONDS, Flow, Waiting
 
 _spent = attrgetter("spent")
 
@@ -92,9 +93,14 @@ class FairQueue:
     def take(self, lane: Lane, count: int, *, in_order: bool) -> list[Job]:
         """Up to `count` jobs, in equal parts from the clients who deserve them most.
 
+        One who is more than a turn ahead of the first gets none, or all would share by count and not by time.
+
         `in_order` is whether nobody more deserving was passed over, for only then do the clocks move on.
         """
         clients = sorted(lane.backlogs, key=_spent)[:count]
+        if len(clients) > 1:
+            turn_seconds = max(count * next(iter(lane.backlogs[clients[0]])).cost, LONGEST_TURN_SECONDS)
+            del clients[bisect.bisect(clients, clients[0].spent + turn_seconds, key=_spent) :]
         if in_order:
             caller = lane.terms.caller
             self._clock = max(self._clock, caller.spent)

@@ -7,6 +7,7 @@ import time
 import numpy as np
 
 from nnhal.hal import ErrorStatus, ExecutionConfig, ExecutionPreference, ModelBuilder, Priority
+from nnhal.server.device.scheduling.fair_queue import FairQueue
 from nnhal.server.device.scheduling.job import cancelled
 from nnhal.server.device.scheduling.turn import Turn
 from tests.networks import ENDLESS, adder, counter, floats, heavy, row
@@ -90,6 +91,16 @@ async def test_one_callers_clients_share_by_time_and_not_by_count(start):
     short = [submit(model, [300], client="short") for _ in range(40)]
     order = await finish(long + short)
     assert 4 <= sum(job in long for job in order[: order.index(short[-1])]) <= 25  # 10 is exactly fair
+
+
+async def test_a_client_who_is_far_ahead_does_not_join_anothers_turn(start):
+    model, queue = await start().load(adder()), FairQueue()
+    clients = [model.caller.client(name) for name in "abc"]
+    for client, spent in zip(clients, (0, 0.001, 1), strict=True):
+        client.spent = spent
+        queue.push([model.job(client, model.loaded.own_profile(), [], PATIENT, math.inf) for _ in range(9)])
+    [lane], _ = queue.in_order()
+    assert {job.client for job in queue.take(lane, 6, in_order=True)} == set(clients[:2])
 
 
 async def test_a_client_is_not_charged_for_anothers_job_in_its_turn(start):
