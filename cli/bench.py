@@ -18,7 +18,6 @@ from tqdm import tqdm
 from nnhal.cli.inputs import load_inputs
 from nnhal.cli.main import printable
 from nnhal.cli.options import ServerOptions, server_options
-from nnhal.client import embedded
 from nnhal.client.endpoint import Endpoint
 from nnhal.client.load import PROTOCOLS, Bounds, Load, LoadTester, Result, Workload, run_trial, search_rate
 from nnhal.client.load.bounds import Outcome
@@ -128,6 +127,8 @@ def bench(
         if path and not path.parent.is_dir():
             raise click.UsageError(f"there is no folder {path.parent} for the report")
     workload, loads = _workload(model, flags, private=not server.target), _loads(flags)
+    if workload.kserve and server.transport in ("shm", "tcp"):
+        raise click.UsageError(f"KServe goes by grpc, and cannot use --transport {server.transport}")
     report = Report(
         model=printable(Path(model).name),
         started=datetime.datetime.now().astimezone().isoformat(" ", "seconds"),
@@ -194,6 +195,7 @@ def _settings(server: ServerOptions, workload: Workload, load: Load, flags: dict
     return {
         "target": printable(server.target or "a private server"),
         "protocol": workload.protocol,
+        "transport": None,  # until a load has run
         "arrivals": ("Poisson" if flags["poisson"] else "even")
         if flags["rate"] or flags["find_rate"]
         else None,
@@ -214,8 +216,8 @@ def _endpoint(server: ServerOptions, workload: Workload, model: str) -> Iterator
     if server.target:
         yield server.endpoint(server.target)
     else:
-        with embedded(model=[f"{workload.model}={model}"] if workload.kserve else []) as device:
-            yield Endpoint(device.target)
+        with server.open(model=[f"{workload.model}={model}"] if workload.kserve else []) as device:
+            yield Endpoint(device.target, transport=server.transport)
 
 
 @contextlib.contextmanager
@@ -234,6 +236,7 @@ def _first_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
 def _measure(tester: LoadTester, loads: Sequence[Load], report: Report, *, poisson: bool) -> None:
     def run(load: Load) -> Result:
         result = _run_with_progress(tester, load)
+        report.settings["transport"] = " and ".join(sorted(tester.transports))
         if result.seconds:  # or it was interrupted while warming up
             report.runs.append(result)
             _print_result(report, result)
@@ -296,6 +299,8 @@ def _print_row(row: Sequence[str]) -> None:
 
 
 def _print_conclusion(report: Report) -> None:
+    if transport := report.settings["transport"]:
+        click.echo(f"Requests went by {transport}.")
     if any(result.unsupported for result in report.runs):
         click.secho(FOOTNOTE, dim=True)
     for miss in report.misses:

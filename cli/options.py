@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from nnhal.client import Blocking, Device, Tls, connect, embedded
-from nnhal.client.endpoint import Endpoint
+from nnhal.client.endpoint import TRANSPORTS, Endpoint
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 # The server has flags of the same names, so these variables say CLIENT: one shell can hold both sets.
@@ -20,6 +20,13 @@ _OPTIONS = [
         metavar="HOST:PORT",
         envvar="NNHAL_TARGET",
         help="Without it, a private server is started.",
+    ),
+    click.option(
+        "--transport",
+        type=click.Choice(TRANSPORTS),
+        default="auto",
+        envvar="NNHAL_TRANSPORT",
+        help="What carries executions. auto takes the quickest that can be had.",
     ),
     click.option(
         "--token-file",
@@ -52,26 +59,31 @@ class ServerOptions:
     target: str | None
     token: str | None = dataclasses.field(default=None, repr=False)
     tls: Tls | bool | None = None
+    transport: str = "auto"
 
-    def open(self) -> Device[Blocking]:
-        """The server at `--target`, or else a private one."""
-        return connect(self.target, token=self.token, tls=self.tls) if self.target else embedded()
+    def open(self, **settings: object) -> Device[Blocking]:
+        """The server at `--target`, or else a private one with these settings."""
+        if self.target:
+            return connect(self.target, token=self.token, tls=self.tls, transport=self.transport)
+        return embedded(transport=self.transport, **settings)
 
     def endpoint(self, fallback: str) -> Endpoint:
         """The server at `--target`, or else the one at `fallback`."""
-        return Endpoint(self.target or fallback, self.token, self.tls)
+        return Endpoint(self.target or fallback, self.token, self.tls, self.transport)
 
 
 def server_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options, and passes them to the command as `server`."""
 
     @functools.wraps(command)
-    def with_server(target: str | None, token_file: Path | None, tls: bool | None, **others: Any) -> None:
+    def with_server(
+        target: str | None, token_file: Path | None, tls: bool | None, transport: str, **others: Any
+    ) -> None:
         token = (
             token_file.read_text(errors="replace") if token_file else os.environ.get("NNHAL_TOKEN") or None
         )
         details = Tls(**{field.name: others.pop(f"tls_{field.name}") for field in dataclasses.fields(Tls)})
         detailed = details != Tls() and tls is not False
-        command(server=ServerOptions(target, token, details if detailed else tls), **others)
+        command(server=ServerOptions(target, token, details if detailed else tls, transport), **others)
 
     return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), with_server)

@@ -50,6 +50,6 @@ def connect(
     )
 
 
-def embedded(**settings: object) -> Device[Blocking]:
-    """Starts a private server in a child process. The keywords are the flags of `nnhal serve`."""
-    return finish(Device[Blocking]._embed(BlockingRuntime(), settings))
+def embedded(*, transport: str = "", **settings: object) -> Device[Blocking]:
+    """Starts a private server in a child process. The other keywords are the flags of `nnhal serve`."""
+    return finish(Device[Blocking]._embed(BlockingRuntime(), settings, transport))

@@ -38,6 +38,6 @@ def connect(
     )
 
 
-def embedded(**settings: object) -> Awaited[Device[Asyncio]]:
-    """Starts a private server in a child process. The keywords are the flags of `nnhal serve`."""
-    return Awaited(Device[Asyncio]._embed(AsyncioRuntime(), settings))
+def embedded(*, transport: str = "", **settings: object) -> Awaited[Device[Asyncio]]:
+    """Starts a private server in a child process. The other keywords are the flags of `nnhal serve`."""
+    return Awaited(Device[Asyncio]._embed(AsyncioRuntime(), settings, transport))

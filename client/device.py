@@ -77,9 +77,13 @@ class Device(Resource[F]):
         return cls(connection, server)
 
     @classmethod
-    async def _embed(cls, runtime: Runtime, settings: Mapping[str, object]) -> Self:
+    async def _embed(cls, runtime: Runtime, settings: Mapping[str, object], transport: str) -> Self:
+        if transport == "tcp":  # which a server on a Unix socket does not offer
+            settings = {"listen": "127.0.0.1:0", **settings}
         server = await runtime.offload(lambda: ChildServer(settings))
-        return await cls._connect(runtime, Endpoint(server.address), CONNECT_TIMEOUT, server)
+        return await cls._connect(
+            runtime, Endpoint(server.address, transport=transport), CONNECT_TIMEOUT, server
+        )
 
     @property
     def target(self) -> str:

@@ -44,6 +44,7 @@ class Generator:
         self._arrivals = Arrivals(load, start.begin, index, workload.processes) if load.rate else None
         self._limit = most_outstanding if load.rate else share(load.in_flight, index, workload.processes)
         self._server_times = senders[0].server_times
+        self._senders = senders
         self._sends = itertools.cycle([sender.send for sender in senders])
         self._samples = itertools.cycle(samples)
         self._emit = emit
@@ -60,6 +61,7 @@ class Generator:
         self._sleep_until(self._begin)
         await self._flush_until(lambda now: now >= min(self._begin + self._load.warmup, self._end))
         self._lateness, self._sent = 0.0, 0
+        transports = self._transports()
         started, cpu = time.monotonic(), time.thread_time()
         before = asyncio.create_task(self._server_times())
         await self._flush_until(lambda now: now >= self._end)
@@ -71,11 +73,16 @@ class Generator:
         server_times = None
         if (first := await before) and not abandoned and (last := await self._server_times()):
             server_times = ServerTimes(*(b - a for a, b in zip(first, last, strict=True)))  # type: ignore[arg-type]
-        return Finished(busy, self._lateness / max(self._sent, 1), self._messages, server_times, abandoned)
+        transports |= self._transports()
+        lateness = self._lateness / max(self._sent, 1)
+        return Finished(busy, lateness, self._messages, server_times, abandoned, transports)
 
     def stop(self, end: float) -> None:
         self._end = min(self._end, end)
         self._patience = min(self._patience, end - self._end + _PATIENCE_WHEN_STOPPED)
+
+    def _transports(self) -> frozenset[str]:
+        return frozenset(sender.transport for sender in self._senders)
 
     def _turn(self) -> None:
         now = time.monotonic()

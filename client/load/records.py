@@ -33,3 +33,4 @@ class Finished(NamedTuple):
     messages: dict[int, str]  # the latest for each status
     server_times: ServerTimes | None
     abandoned: int  # requests that the server may still be working on
+    transports: frozenset[str] = frozenset()  # that its connections had after the warm-up or at the end

@@ -51,6 +51,10 @@ class Sender:
         self._endpoint = endpoint
         self._workload = workload
 
+    @property
+    def transport(self) -> str:
+        return "grpc"
+
     async def open(self) -> None:
         raise NotImplementedError
 
@@ -69,8 +73,12 @@ class Sender:
 class _NativeSender(Sender):
     _model: PreparedModel[Asyncio]
 
+    @property
+    def transport(self) -> str:
+        return self._device.transport
+
     async def open(self) -> None:
-        device = await Device[Asyncio]._connect(self._runtime, self._endpoint, CONNECT_TIMEOUT)
+        self._device = device = await Device[Asyncio]._connect(self._runtime, self._endpoint, CONNECT_TIMEOUT)
         work = self._workload
         if isinstance(work.model, str):
             self._model = await device.open(work.model, priority=work.priority, max_batch=work.max_batch)

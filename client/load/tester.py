@@ -23,6 +23,7 @@ class LoadTester:
         self.endpoint = target if isinstance(target, Endpoint) else Endpoint(target)
         self.workload = workload
         self.request_bytes = 0
+        self.transports: set[str] = set()  # that have carried its requests
         self.interrupted = False
         self._workers: dict[Connection, subprocess.Popen[bytes]] = {}
 
@@ -44,6 +45,7 @@ class LoadTester:
             for message in self._messages():
                 if isinstance(message, Finished):
                     finished.append(message)
+                    self.transports |= message.transports
                 else:
                     tally.add(message)
             if self.interrupted and not stopped:

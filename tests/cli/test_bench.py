@@ -40,7 +40,9 @@ def saved():
 @pytest.fixture
 def simulated(monkeypatch):
     """Runs the command against a simulated server that takes 2 ms, with no clock."""
-    tester = SimpleNamespace(request_bytes=4, interrupted=False, interrupt=None, serve=queueing(0.002))
+    tester = SimpleNamespace(
+        request_bytes=4, transports={"grpc"}, interrupted=False, interrupt=None, serve=queueing(0.002)
+    )
     tester.run = lambda load, progress: tester.serve(load)
     monkeypatch.setattr("nnhal.cli.bench.LoadTester", lambda *_: contextlib.nullcontext(tester))
     reports = ["-d", "5s", "--json", "out.json", "--html", "out.html"]
@@ -71,6 +73,30 @@ def test_a_sweep_with_both_reports(device):
     assert "<img src=x" not in page
     assert page.count("Plotly.newPlot(  ") == 3
     assert not re.search(r"src=\"|href=", re.sub(r"(?s)<script>.*?</script>", "", page))
+
+
+@pytest.mark.parametrize(
+    ("words", "used"),
+    [
+        ([], "shm"),
+        (["--transport", "tcp"], "tcp"),
+        (["--transport", "grpc", "--protocol", "single"], "grpc"),
+        (["--protocol", "kserve"], "grpc"),
+    ],
+)
+def test_the_reports_name_the_transport_that_was_used(words, used):
+    result = bench("adder.nnhal", "-n", "1", "--json", "out.json", "--html", "out.html", *words)
+    assert f"Requests went by {used}." in result.stdout
+    assert saved()["settings"]["transport"] == used
+    assert f"transport {used}" in page_text()
+
+
+def test_a_transport_that_cannot_be_had_is_an_error():
+    with Served(direct_listen="off") as server:
+        result = bench("adder.nnhal", target=server.target, NNHAL_TRANSPORT="tcp")
+    assert (result.exit_code, "no tcp channel" in result.stderr) == (1, True)
+    result = bench("adder.nnhal", "--protocol", "kserve", "--transport", "shm")
+    assert (result.exit_code, "KServe goes by grpc" in result.stderr) == (2, True)
 
 
 def test_a_missed_bound_fails_the_command(device):

@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from nnhal.cli.main import main
+from nnhal.cli.options import ServerOptions
 from nnhal.hal import ModelBuilder
 from tests.data import data_file
 from tests.networks import adder, row, sum_and_product
@@ -32,6 +33,14 @@ def test_the_demo_starts_its_own_server():
     assert "349 of 360" in output.stdout
     assert "cache hit" in output.stdout
     assert not output.stderr
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp", "grpc"])
+def test_a_private_server_is_reached_by_the_transport_that_is_named(transport, monkeypatch):
+    monkeypatch.setenv("NNHAL_TRANSPORT", "tcp")  # which the option overrides
+    with ServerOptions(None, transport=transport).open() as device:
+        assert device.run_op("NEG", [np.float32([1])])[0] == -1
+        assert device.transport == transport
 
 
 def test_a_photo_is_classified(nnhal):
