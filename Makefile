@@ -47,7 +47,7 @@ operators: $(READY)  ## Regenerate docs/operators.md
 	$(BIN)/python -m docs.operator_reference > docs/operators.md
 
 .PHONY: bench
-bench: $(READY)  ## Race Triton, which is installed in benchmarks/.peers; BENCH="--quick --only kws" does less
+bench: $(READY)  ## Race Triton, which is installed in benchmarks/.peers; BENCH="--only kws" runs a part again
 	$(BIN)/python -m benchmarks.race $(BENCH)
 
 .PHONY: interop

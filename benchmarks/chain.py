@@ -19,7 +19,7 @@ def main():
     with (
         embedded(listen="127.0.0.1:0") as server,
         Proxy(server.target, delay=DELAY) as proxy,
-        connect(proxy.target, transport="grpc") as device,
+        connect(proxy.target, transport="grpc") as device,  # a direct channel would go around the proxy
     ):
         chain = Chain(device)
         for name, way in (("plain calls", chain.by_plain_calls), ("buffers and fences", chain.by_fences)):

@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
 from benchmarks.loads import run_without_errors
 from benchmarks.proxy import Proxy
+from benchmarks.race import workloads
 from nnhal.client import connect, embedded
 from nnhal.client.load import Load, LoadTester, Workload
 from nnhal.client.load.results import figure
@@ -23,8 +23,9 @@ CALLERS = 16
 
 
 def sentence(tokens: int) -> dict[str, np.ndarray]:
-    ids = np.random.default_rng(0).integers(1000, 30_000, (1, tokens))
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    return dict(
+        zip(("input_ids", "attention_mask", "token_type_ids"), workloads.sentence(tokens), strict=True)
+    )
 
 
 def show(title: str, ours: float, beside: float) -> None:
@@ -70,14 +71,14 @@ def after_a_restart(path: Path) -> None:
     with tempfile.TemporaryDirectory() as cache:
         for _ in range(2):
             with embedded(listen="127.0.0.1:0", cache_dir=cache) as server, Proxy(server.target) as proxy:
-                with connect(proxy.target, transport="grpc") as device:
+                with connect(proxy.target, transport="grpc") as device:  # so that the proxy counts it all
                     device.prepare(path).run(sentence(16))
                 sent.append(proxy.bytes_to_server)
     show("kB sent to prepare and run it: after a restart, and at first", sent[1] / 1e3, sent[0] / 1e3)
 
 
 def main() -> None:
-    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    path = workloads.WORKLOADS["minilm"].path
     print("| MiniLM | nnhal | Beside | Ratio |\n|---|---|---|---|")
     on_device(path)
     batching(path)

@@ -14,8 +14,9 @@ import cv2
 from benchmarks import triton
 from benchmarks.loads import run_without_errors
 from benchmarks.proxy import Proxy
-from benchmarks.race.workloads import MODELS, PAYLOADS, WORKLOADS
+from benchmarks.race.workloads import MODELS, WORKLOADS, echo
 from nnhal.client import Preprocess, embedded
+from nnhal.client.endpoint import Endpoint
 from nnhal.client.load import Load, LoadTester, Result, Workload
 from nnhal.client.load.results import figure
 from nnhal.client.load.tally import Tally
@@ -29,14 +30,14 @@ TROUBLES: dict[str, tuple[int, Callable[[Proxy], None]]] = {  # how many times t
     "every connection reset": (1, Proxy.reset),
     "three times the frames": (3, lambda proxy: None),
 }
-ECHOES = {name: workload for name, workload in PAYLOADS.items() if workload.x.nbytes <= 10**6}
+ECHOES = {"small": echo("1 kB", 10**3), "medium": echo("30 kB", 3 * 10**4), "large": echo("1 MB", 10**6)}
 
 
 @contextlib.contextmanager
 def across_the_link(target: str, workload: Workload) -> Iterator[tuple[LoadTester, Proxy]]:
     with (
         Proxy(target, delay=ROUND_TRIP / 2, megabits=MEGABITS) as proxy,
-        LoadTester(proxy.target, workload) as tester,
+        LoadTester(Endpoint(proxy.target, transport="grpc"), workload) as tester,  # or it would go around
     ):
         yield tester, proxy
 
@@ -73,7 +74,9 @@ def main() -> None:
     jpeg = cv2.imencode(".jpg", photo, [cv2.IMWRITE_JPEG_QUALITY, 70])[1].ravel()
     mobilenet, configuration = WORKLOADS["mobilenet"], triton.Configuration(triton.CORES)
     models = {name: workload.for_triton(triton.Configuration()) for name, workload in ECHOES.items()}
-    models["camera"] = triton.Model(mobilenet.path, jpeg[None], mobilenet.expected, configuration, jpeg=True)
+    models["camera"] = triton.Model(
+        mobilenet.path, [jpeg[None]], mobilenet.expected, configuration, jpeg=True
+    )
     with embedded(listen="127.0.0.1:0") as device, triton.serve(models) as peer:
         device.prepare(mobilenet.path, preprocess=(preprocess := Preprocess("JPEG"))).run(jpeg)
         used = CAMERAS * FRAMES_A_SECOND * jpeg.size * 8e-6
@@ -91,7 +94,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 ours = echo_ms(device.target, Workload(workload.for_nnhal(Path(scratch))))
             theirs = echo_ms(peer.target, Workload(name, "kserve-stream"))
-            limit = 1e3 * (ROUND_TRIP + 2 * workload.x.nbytes * 8e-6 / MEGABITS)
+            limit = 1e3 * (ROUND_TRIP + 2 * workload.expected.nbytes * 8e-6 / MEGABITS)
             print(f"| {workload.title} |", " | ".join(map(figure, (limit, ours, theirs))), "|", flush=True)
 
 

@@ -10,6 +10,7 @@ import statistics
 from benchmarks import triton
 from benchmarks.race.workloads import WORKLOADS
 from nnhal.client import embedded
+from nnhal.client.endpoint import Endpoint
 from nnhal.client.load import Load, LoadTester, Result, Workload
 from nnhal.client.load.results import figure
 
@@ -19,9 +20,9 @@ DEADLINE = 0.1
 TRITON_QUEUES = {"mobilenet": 16, "kws": 64}
 
 
-def overloaded(target: str, name: str, protocol: str, rounds: int) -> tuple[float, Result]:
+def overloaded(target: Endpoint | str, name: str, protocol: str, rounds: int) -> tuple[float, Result]:
     """The peak throughput, and the overload that followed it, in the median round."""
-    workload = Workload(name, protocol, inputs=[WORKLOADS[name].x])
+    workload = Workload(name, protocol, inputs=WORKLOADS[name].inputs)
     saturate = Load(in_flight=64 if protocol == "burst" else TRITON_QUEUES[name], **PACE)
     laps = []
     with (
@@ -60,7 +61,7 @@ def main() -> None:
     print("| Answers p50 ms | p99 | Failures p50 ms | p99 |\n" + "|---" * 9 + "|")
     for name, queue in TRITON_QUEUES.items():
         with embedded(listen="127.0.0.1:0", model=[f"{name}={WORKLOADS[name].path}"]) as device:
-            show(name, "nnhal", *overloaded(device.target, name, "burst", ROUNDS))
+            show(name, "nnhal", *overloaded(Endpoint(device.target, transport="tcp"), name, "burst", ROUNDS))
         policy = f"max_queue_size: {queue} timeout_action: REJECT allow_timeout_override: true"
         bounded = triton.Configuration(
             triton.CORES, extra=f"dynamic_batching {{ default_queue_policy {{ {policy} }} }}"

@@ -1,6 +1,6 @@
 """Installs and runs Triton and perf_analyzer, from NVIDIA's wheels, in benchmarks/.peers.
 
-That build of Triton has only its Python backend, through which it runs the same LiteRT as nnhal does.
+That build of Triton has only its Python backend, through which it runs the same engines as nnhal does.
 """
 
 import contextlib
@@ -9,18 +9,18 @@ import importlib.metadata
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import psutil
 import uv
 
 from nnhal.protos.kserve.datatypes import DATATYPES
@@ -58,10 +58,10 @@ CONFIGURATIONS = list(
 
 @dataclass(frozen=True)
 class Model:
-    """To clients its input is "x" and its output "y". Both have a first axis of 1."""
+    """To clients its inputs are "x0", "x1" and so on, and its output is "y". All have a first axis of 1."""
 
-    path: Path | None  # a .tflite file; None echoes the input
-    x: np.ndarray  # examples, for their dtypes and shapes
+    path: Path | None  # a .tflite or .onnx file; None echoes the input
+    inputs: Sequence[np.ndarray]  # examples, for their dtypes and shapes
     y: np.ndarray
     configuration: Configuration = Configuration()
     nv12: bool = False
@@ -75,14 +75,14 @@ class Model:
             "nv12": self.nv12,
             "jpeg": self.jpeg,
         }
-        x, y = (
+        *inputs, y = (
             f"data_type: TYPE_{DATATYPES[array.dtype.name]} dims: {list(array.shape[1:])}"
-            for array in (self.x, self.y)
+            for array in (*self.inputs, self.y)
         )
         return f"""
             backend: "python"
             max_batch_size: 64
-            input {{ name: "x" {x} }}
+            {" ".join(f'input {{ name: "x{i}" {x} }}' for i, x in enumerate(inputs))}
             output {{ name: "y" {y} }}
             instance_group {{ kind: KIND_CPU count: {chosen.instances} }}
             parameters {{ key: "load" value {{ string_value: {json.dumps(json.dumps(load))} }} }}
@@ -93,15 +93,15 @@ class Model:
 
 def install() -> None:
     """It takes about 500 MB."""
-    litert = f"ai-edge-litert=={importlib.metadata.version('ai-edge-litert')}"
-    stamp, wanted = PEERS / "installed", f"{litert} {sys.version}"
+    engines = [f"{name}=={importlib.metadata.version(name)}" for name in ("ai-edge-litert", "onnxruntime")]
+    stamp, wanted = PEERS / "installed", f"{engines} {sys.version}"
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing Triton in {PEERS}", file=sys.stderr)
     shutil.rmtree(PEERS, ignore_errors=True)
     pip = [uv.find_uv_bin(), "pip", "install", "-q", "--python", sys.executable, "--compile-bytecode"]
     for folder, *requirements in (
-        (_PACKAGES, litert, "numpy<2", "opencv-python-headless"),  # the backend is built against numpy 1
+        (_PACKAGES, *engines, "numpy<2", "opencv-python-headless"),  # the backend is built against numpy 1
         (_PACKAGES, "--no-deps", "nvidia-pytriton==0.7.0"),
         (PEERS / "client", "--no-deps", "tritonclient==2.41.1"),  # a release with perf_analyzer in it
     ):
@@ -117,11 +117,12 @@ def install() -> None:
 @dataclass(frozen=True)
 class Triton:
     target: str
-    pid: int
+    process: subprocess.Popen[bytes]
+    started: float  # by time.perf_counter
 
 
 @contextlib.contextmanager
-def serve(models: Mapping[str, Model], port: int = 0) -> Iterator[Triton]:
+def serve(models: Mapping[str, Model], *flags: str) -> Iterator[Triton]:
     """A Triton on loopback, once it has loaded the models under their names."""
     install()
     with tempfile.TemporaryDirectory() as repository, tempfile.TemporaryFile("w+") as log:
@@ -129,38 +130,40 @@ def serve(models: Mapping[str, Model], port: int = 0) -> Iterator[Triton]:
             (version := Path(repository, name, "1")).mkdir(parents=True)
             (version / "model.py").write_text(_MODEL_PY)
             (version.parent / "config.pbtxt").write_text(model.config())
-        with socket.create_server(("127.0.0.1", port)) as free:
+        with socket.create_server(("127.0.0.1", 0)) as free:
             host, port = free.getsockname()
+        regions = f"triton-{Path(repository).name}-"
         command = [
             _SERVER / "bin/tritonserver",
             f"--model-repository={repository}",
             f"--backend-directory={_SERVER / 'backends'}",
             f"--grpc-address={host}",
             f"--grpc-port={port}",
+            "--grpc-infer-allocation-pool-size=128",  # reuses the buffers of all that are in flight
             "--allow-http=false",
             "--allow-metrics=false",
-            "--exit-timeout-secs=5",
+            f"--backend-config=python,shm-region-prefix-name={regions}",
             "--log-info=false",
             "--disable-auto-complete-config",
+            *flags,
         ]
         environment = os.environ | {
             "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{_LIBRARIES}",
             "PYTHONHOME": sys.base_prefix,
             "OPENBLAS_NUM_THREADS": "1",
         }
-        with subprocess.Popen(command, env=environment, stdout=log, stderr=log) as process:
-            family = [psutil.Process(process.pid)]
+        started = time.perf_counter()
+        with subprocess.Popen(command, env=environment, stdout=log, stderr=log, process_group=0) as process:
             try:
                 deadline = time.monotonic() + _START_SECONDS
                 while not _listening(host, port):
                     if process.poll() is not None or time.monotonic() > deadline:
                         log.seek(0)
                         raise RuntimeError(f"Triton did not start:\n{log.read()[-4000:]}")
-                    time.sleep(0.005)
-                family += family[0].children(recursive=True)
-                yield Triton(f"{host}:{port}", process.pid)
+                    time.sleep(0.002)
+                yield Triton(f"{host}:{port}", process, started)
             finally:
-                _stop(family)
+                _stop(process, regions)
 
 
 def perf_analyzer(target: str, model: str, *flags: str, in_flight: int = 64, seconds: float = 1.5) -> float:
@@ -188,11 +191,10 @@ def _listening(host: str, port: int) -> bool:
         return probe.connect_ex((host, port)) == 0
 
 
-def _stop(family: list[psutil.Process]) -> None:
-    """The backend's processes can outlive the server, above all when it has crashed."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        family[0].terminate()
-    psutil.wait_procs(family[:1], timeout=10)
-    for process in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+def _stop(process: subprocess.Popen[bytes], regions: str) -> None:
+    """An orderly exit takes seconds, and the backend's processes and shared memory outlive a crash."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    for region in Path("/dev/shm").glob(f"{regions}*"):
+        region.unlink()

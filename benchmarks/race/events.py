@@ -1,209 +1,169 @@
-"""The events: both servers started on one workload, and everything that can be entered against them."""
+"""The events of the race: who is entered in each, and on what work."""
 
-import contextlib
+import dataclasses
 import functools
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-
-import grpc
-import numpy as np
-import psutil
-from tritonclient.utils import InferenceServerException
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from benchmarks import triton
-from benchmarks.race import clients
-from benchmarks.race.laps import LATENCY, THROUGHPUT, Contestant, Entry, Event, Lap, Pace, compete
-from benchmarks.race.workloads import WORKLOADS, Workload
-from nnhal.client import connect
-from tests.servers import NNHAL, Served
+from benchmarks.race import kserve
+from benchmarks.race.laps import (
+    CALLS,
+    KSERVE,
+    NNHAL,
+    PERF_ANALYZER,
+    STREAM,
+    TRITON,
+    Contestant,
+    Entry,
+    Pace,
+    Sample,
+    compete,
+)
+from benchmarks.race.track import MODEL, Track, family, serve_nnhal
+from benchmarks.race.workloads import CAMERA, ECHO, WORKLOADS, Workload
 
-PERF_ANALYZER = "perf_analyzer"
-_MODEL = "model"
+IN_FLIGHT, CLIENTS, FRAMES_IN_FLIGHT = 64, 100, 16
+WITH_TLS = ("kws", "vww", "mobilenet")
+_PERF_ANALYZER_FLAGS = {STREAM: ["--streaming"], CALLS: []}
+_PERF_ANALYZER_SECONDS = 0.6  # whatever the pace: it gives up on a window with no answer in it
 
 
-def served(name: str, workload: Workload, kinds: Sequence[str], pace: Pace) -> Iterator[Event]:
-    """An event of each kind: LATENCY, THROUGHPUT or PERF_ANALYZER."""
-    tried = triton.CONFIGURATIONS if workload.path else [triton.Configuration()]
-    configurations = {f"{_MODEL}{i}": configuration for i, configuration in enumerate(tried)}
-    with contextlib.ExitStack() as stack:
-        path = workload.for_nnhal(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        served = stack.enter_context(_nnhal(path))
-        ours = served.target
-        models = {model: workload.for_triton(each) for model, each in configurations.items()}
-        peer = stack.enter_context(contextlib.ExitStack())
-        theirs = peer.enter_context(triton.serve(models)).target
+class Event(NamedTuple):
+    workload: Workload
+    contestants: Callable[[Track], Iterable[Contestant]]
+    stretch: float = 1  # work in flight needs longer laps, so that filling the pipeline counts for little
+    tls: bool = False
 
-        def lap(
-            entry: Entry, style: Callable[[Lap], None], x: np.ndarray, in_flight: int, seconds: float
-        ) -> float:
-            """This Triton build now and then dies as a stream closes. A failure of nnhal ends the race."""
-            for _ in range(5 if entry.server == "Triton" else 0):
+    def run(self, track: Track, pace: Pace) -> list[Entry]:
+        pace = dataclasses.replace(pace, seconds=pace.seconds * self.stretch)
+        with track.clients:
+            return compete(list(self.contestants(track)), pace)
+
+
+def _direct(in_flight: int, clients: int, track: Track) -> Iterator[Contestant]:
+    yield from track.native("tcp", in_flight, clients)
+    yield from track.peer(in_flight, clients)
+    yield from track.in_process(in_flight)
+
+
+def _one_client(in_flight: int, track: Track) -> Iterator[Contestant]:
+    yield from _direct(in_flight, 1, track)
+    yield from track.native("shm", in_flight)
+    yield from track.native("grpc", in_flight)
+    yield from track.nnhal_kserve(in_flight)
+    if in_flight > 1:
+        yield from track.bare_handler(in_flight)
+
+
+def _many_clients(track: Track) -> Iterator[Contestant]:
+    yield from _direct(CLIENTS, CLIENTS, track)
+    yield from track.native("grpc", CLIENTS, CLIENTS)
+
+
+def _large_tensors(in_flight: int, track: Track) -> Iterator[Contestant]:
+    for transport in ("tcp", "shm", "grpc"):
+        yield from track.native(transport, in_flight)
+    yield from track.native_in_place(in_flight)
+    yield from track.peer(in_flight)
+    yield from track.peer(in_flight, shm=True)
+
+
+def _camera(track: Track) -> Iterator[Contestant]:
+    yield from _large_tensors(FRAMES_IN_FLIGHT, track)
+    yield from track.in_process(FRAMES_IN_FLIGHT, WORKLOADS["mobilenet"])  # the network alone
+
+
+def _echo(track: Track) -> Iterator[Contestant]:
+    yield from _large_tensors(1, track)
+    yield from track.nnhal_kserve(1)
+    yield from track.nnhal_kserve(1, shm=True)
+
+
+def _under_perf_analyzer(track: Track) -> Iterator[Contestant]:
+    """A native client leaves more of the cores to the server. nnhal's burst is still its Python client's."""
+
+    def ours(flags: list[str], _: float) -> Sample:
+        return Sample(
+            1 / triton.perf_analyzer(track.nnhal.target, MODEL, *flags, seconds=_PERF_ANALYZER_SECONDS)
+        )
+
+    def theirs(configuration: triton.Configuration, flags: list[str], _: float) -> Sample:
+        """This build now and then dies under perf_analyzer, so each lap has a new one."""
+        for _attempt in range(4):
+            with triton.serve({MODEL: track.workload.for_triton(configuration)}) as peer:
                 try:
-                    return _lap(workload, entry, style, x, in_flight, seconds)
-                except (grpc.RpcError, InferenceServerException):
-                    print("a lap failed against Triton; restarting it", file=sys.stderr)
-                    peer.close()
-                    peer.enter_context(triton.serve(models, int(theirs.rpartition(":")[2])))
-                    time.sleep(2)  # for its clients to reconnect
-                    with contextlib.suppress(grpc.RpcError, InferenceServerException):
-                        _lap(workload, entry, style, x, in_flight, seconds)  # warms it again
-            return _lap(workload, entry, style, x, in_flight, seconds)
+                    return Sample(
+                        1 / triton.perf_analyzer(peer.target, MODEL, *flags, seconds=_PERF_ANALYZER_SECONDS)
+                    )
+                except (subprocess.TimeoutExpired, RuntimeError) as error:
+                    print(f"Running a lap of Triton's again: {error}", file=sys.stderr)
+        raise RuntimeError("perf_analyzer keeps failing against Triton")
 
-        # Server, address, model and configuration. A frame's preprocessing is asked for by a native client.
-        over_kserve = [("Triton", theirs, model, str(each)) for model, each in configurations.items()]
-        over_kserve += [] if workload.preprocess else [("nnhal", ours, _MODEL, "")]
-        for kind in kinds:
-            if kind == PERF_ANALYZER:
-                contestants = [*_under_perf_analyzer("nnhal", lambda: contextlib.nullcontext(served), "")]
-                for each in tried:
-                    fresh = functools.partial(triton.serve, {_MODEL: workload.for_triton(each)})
-                    contestants += _under_perf_analyzer("Triton", fresh, str(each))
-                yield compete(f"{name} {PERF_ANALYZER}", THROUGHPUT, contestants, pace)
-                continue
-            in_flight = 1 if kind == LATENCY else workload.in_flight
-            with contextlib.ExitStack() as connections:
-                ways = _ways(connections, workload, path, ours, over_kserve, in_flight)
-                contestants = [
-                    (entry, functools.partial(lap, entry, style, x, in_flight)) for entry, style, x in ways
-                ]
-                yield compete(name, kind, contestants, pace)
+    yield from track.native("tcp", IN_FLIGHT)
+    yield from track.in_process(IN_FLIGHT)
+    for interface, flags in _PERF_ANALYZER_FLAGS.items():
+        yield Contestant(Entry(NNHAL, KSERVE, interface, PERF_ANALYZER), functools.partial(ours, flags))
+        for each in triton.CONFIGURATIONS:
+            entry = Entry(TRITON, KSERVE, interface, PERF_ANALYZER, str(each))
+            yield Contestant(entry, functools.partial(theirs, each, flags))
 
 
-def start_up(pace: Pace) -> Event:
-    """From starting a process to the first answer of kws."""
-    workload, scratch = WORKLOADS["kws"], tempfile.TemporaryDirectory()
-    np.save(file := Path(scratch.name, "x.npy"), workload.x)
+def _from_start(measure: Callable[[float, int], float], track: Track) -> Iterator[Contestant]:
+    """`measure` is given a new server's time of start and process id, once it has answered."""
+    workload = track.workload
 
-    def serve(start: Callable[[], contextlib.AbstractContextManager[Served | triton.Triton]]) -> float:
-        began = time.perf_counter()
-        with start() as server:
-            _ask_once(server.target, workload)
-            return time.perf_counter() - began
+    def ours(_: float) -> Sample:
+        started = time.perf_counter()
+        with serve_nnhal(workload.path) as server:
+            return Sample(once_answered(server.target, started, server.process.pid))
 
-    def run() -> float:
-        began = time.perf_counter()
-        subprocess.run([NNHAL, "run", str(workload.path), file], check=True, capture_output=True)
-        return time.perf_counter() - began
+    def theirs(_: float) -> Sample:
+        with triton.serve({MODEL: workload.for_triton(triton.Configuration())}) as peer:
+            return Sample(once_answered(peer.target, peer.started, peer.process.pid))
 
-    ways = [
-        (Entry("Triton", "serve"), lambda: serve(lambda: _plain_triton(workload))),
-        (Entry("nnhal", "serve"), lambda: serve(lambda: _nnhal(workload.path))),
-        (Entry("nnhal", "run"), run),
-    ]
-    with scratch:
-        for _ in range(pace.rounds):
-            for entry, measure in ways:
-                entry.samples.append(measure())
-    return Event("start-up", "seconds", [entry for entry, _ in ways])
+    def once_answered(target: str, started: float, pid: int) -> float:
+        with kserve.connect(target) as client:
+            codec = kserve.Codec(client, MODEL, workload.inputs)
+            output = codec.output(client.infer(**codec.request(workload.inputs)))
+            cost = measure(started, pid)
+        workload.check(output, target)
+        return cost
+
+    yield Contestant(Entry(NNHAL, KSERVE, CALLS), ours)
+    yield Contestant(Entry(TRITON, KSERVE, CALLS), theirs)
 
 
-def idle(pace: Pace) -> Iterator[Event]:
-    """Each server's processes together, from a second after kws has given an answer."""
-    workload = WORKLOADS["kws"]
-    with _nnhal() as ours, _plain_triton(workload) as theirs, connect(ours.target) as device:
-        model = device.prepare(workload.path)
-        workload.check(model.run(workload.x)[0], "nnhal")
-        _ask_once(theirs.target, workload)
-        time.sleep(1)
-        peer = psutil.Process(theirs.pid)
-        families = {"nnhal": ours.processes, "Triton": [peer, *peer.children(recursive=True)]}
-        before = {name: _usage(family) for name, family in families.items()}
-        time.sleep(seconds := pace.rounds * 2)
-        after = {name: _usage(family) for name, family in families.items()}
-    for name in families:
-        after[name][0] = (after[name][0] - before[name][0]) / seconds
-    for i, figure in enumerate(["CPU, % of a core", "resident MB", "resident MB, shared pages once"]):
-        yield Event("idle", figure, [Entry(name, "serve", samples=[after[name][i]]) for name in families])
+def _seconds_since(started: float, pid: int) -> float:
+    return time.perf_counter() - started
 
 
-def _usage(family: Sequence[psutil.Process]) -> list[float]:
-    totals = [0.0, 0.0, 0.0]
-    for process in family:
-        with contextlib.suppress(psutil.NoSuchProcess):  # nnhal's helper leaves when it has nothing to do
-            memory = process.memory_full_info()
-            used = sum(process.cpu_times()[:4]) * 100, memory.rss / 1e6, memory.pss / 1e6
-            totals = [total + each for total, each in zip(totals, used, strict=True)]
-    return totals
+def _bytes_at_rest(started: float, pid: int) -> float:
+    """Pages that the processes share count once."""
+    time.sleep(1)
+    return sum(process.memory_full_info().pss for process in family(pid))
 
 
-@contextlib.contextmanager
-def _nnhal(path: Path | None = None) -> Iterator[Served]:
-    """With default flags, but for a free port and an empty cache."""
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        Served(cache_dir=cache, model=[f"{_MODEL}={path}"] if path else []) as server,
-    ):
-        yield server
+def _events() -> Iterator[tuple[str, Event]]:
+    """Those that can share their servers follow each other."""
+    partial, kws = functools.partial, WORKLOADS["kws"]
+    for name, workload in WORKLOADS.items():
+        yield f"{name}-latency", Event(workload, partial(_one_client, 1))
+        yield f"{name}-flight", Event(workload, partial(_one_client, IN_FLIGHT), 2)
+        yield f"{name}-clients", Event(workload, _many_clients, 2)
+    yield "camera", Event(CAMERA, _camera, 3)
+    yield "echo", Event(ECHO, _echo)
+    yield "start", Event(kws, partial(_from_start, _seconds_since))
+    yield "memory", Event(kws, partial(_from_start, _bytes_at_rest))
+    for name in WITH_TLS:
+        workload = WORKLOADS[name]
+        yield f"{name}-latency-tls", Event(workload, partial(_direct, 1, 1), tls=True)
+        yield f"{name}-flight-tls", Event(workload, partial(_direct, IN_FLIGHT, 1), 2, tls=True)
+        yield f"{name}-clients-tls", Event(workload, partial(_direct, CLIENTS, CLIENTS), 2, tls=True)
+    yield "perf-analyzer", Event(kws, _under_perf_analyzer, 2)
 
 
-def _plain_triton(workload: Workload) -> contextlib.AbstractContextManager[triton.Triton]:
-    return triton.serve({_MODEL: workload.for_triton(triton.Configuration())})
-
-
-def _ask_once(target: str, workload: Workload) -> None:
-    with clients.kserve(target) as styles:
-        single = styles(_MODEL, workload.x)[clients.KSERVE_SINGLE, "blocking"]
-        _lap(workload, target, single, workload.x, in_flight=1, seconds=0)
-
-
-def _ways(
-    connections: contextlib.ExitStack,
-    workload: Workload,
-    path: Path,
-    ours: str,
-    over_kserve: Sequence[tuple[str, str, str, str]],
-    in_flight: int,
-) -> Iterator[tuple[Entry, Callable[[Lap], None], np.ndarray]]:
-    x = workload.x
-    native = connections.enter_context(clients.native(ours, path, workload.preprocess, in_flight))
-    for traits, style in native.items():
-        yield Entry("nnhal", *traits), style, x[0] if workload.preprocess else x
-    connected = functools.cache(lambda target: connections.enter_context(clients.kserve(target)))
-    for server, target, model, configuration in over_kserve:
-        for traits, style in connected(target)(model, x).items():
-            yield Entry(server, *traits, configuration), style, x
-    if workload.path:
-        for instances, threads in {(1, 1) if in_flight == 1 else (triton.CORES, 1), (1, triton.CORES)}:
-            entry = Entry("LiteRT", "in process", "", str(triton.Configuration(instances, threads)))
-            yield entry, clients.in_process([workload.in_process(threads) for _ in range(instances)]), x
-
-
-def _lap(
-    workload: Workload,
-    who: object,
-    style: Callable[[Lap], None],
-    x: np.ndarray,
-    in_flight: int,
-    seconds: float,
-) -> float:
-    # Work in flight needs longer, so that filling and emptying the pipeline count for little.
-    style(lap := Lap(x, in_flight, seconds if in_flight == 1 else seconds * 2))
-    workload.check(lap.output, who)
-    return lap.figure()
-
-
-def _under_perf_analyzer(
-    server: str,
-    start: Callable[[], contextlib.AbstractContextManager[Served | triton.Triton]],
-    configuration: str,
-) -> Iterator[Contestant]:
-    """This Triton build now and then dies under perf_analyzer, so each of its laps has a new one."""
-
-    def once(flags: list[str], seconds: float) -> float:
-        with start() as started:
-            return triton.perf_analyzer(started.target, _MODEL, *flags, seconds=seconds * 3)
-
-    def run(flags: list[str], seconds: float) -> float:
-        for _ in range(3 if server == "Triton" else 0):
-            try:
-                return once(flags, seconds)
-            except (subprocess.TimeoutExpired, RuntimeError):
-                print("perf_analyzer failed against Triton; running that lap again", file=sys.stderr)
-        return once(flags, seconds)
-
-    for interface, flags in ((clients.KSERVE_STREAM, ["--streaming"]), (clients.KSERVE_SINGLE, [])):
-        yield Entry(server, interface, PERF_ANALYZER, configuration), functools.partial(run, flags)
+EVENTS = dict(_events())

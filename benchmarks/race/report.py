@@ -1,171 +1,172 @@
-"""The results as Markdown tables and as a plot."""
+"""The results as one Markdown table."""
 
-import html
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from benchmarks.race.clients import BURST, KSERVE_SINGLE, KSERVE_STREAM, SINGLE
-from benchmarks.race.events import PERF_ANALYZER
-from benchmarks.race.laps import LATENCY, THROUGHPUT, Entry, Event
-from benchmarks.race.workloads import PAYLOADS, WORKLOADS
+from benchmarks.race.events import CLIENTS, FRAMES_IN_FLIGHT, IN_FLIGHT
+from benchmarks.race.laps import (
+    BARE,
+    CALLS,
+    IN_PLACE,
+    IN_PROCESS,
+    KSERVE,
+    KSERVE_SHM,
+    NNHAL,
+    STREAM,
+    TRITON,
+    Entry,
+    ranked,
+)
+from benchmarks.race.workloads import WORKLOADS
 
-# How many times better than Triton a burst should be.
-_TARGETS = {
-    ("kws", THROUGHPUT): 5,
-    ("kws", PERF_ANALYZER): 2,
-    ("kws", LATENCY): 1.7,
-    ("vww", THROUGHPUT): 2,
-    ("vww", LATENCY): 1.4,
-    ("mobilenet", THROUGHPUT): 1.1,
-    ("mobilenet", LATENCY): 1.1,
-    ("camera", THROUGHPUT): 2,
+Entries = Sequence[Entry]
+Events = Mapping[str, Entries]
+LIMIT, TCP, SHM, GRPC = "Limit", "`tcp`", "`shm`", "`grpc`"
+TRITON_STREAM, TRITON_CALLS = "Triton stream", "Triton calls"
+_COLUMNS = {
+    LIMIT: {"server": IN_PROCESS},
+    TRITON_STREAM: {"server": TRITON, "transport": KSERVE, "interface": STREAM},
+    TRITON_CALLS: {"server": TRITON, "transport": KSERVE, "interface": CALLS},
+    TCP: {"server": NNHAL, "transport": "tcp"},
+    SHM: {"server": NNHAL, "transport": "shm"},
+    GRPC: {"server": NNHAL, "transport": "grpc"},
+    STREAM: {"server": NNHAL, "transport": KSERVE, "interface": STREAM},
+    CALLS: {"server": NNHAL, "transport": KSERVE, "interface": CALLS},
 }
-_SINGLE_CALL_TARGET = 1 / 1.15
-_BLOCKING_TARGET = 1 / 1.3
+_IN_PLACE_COLUMNS = {
+    TRITON_STREAM: {"server": TRITON, "transport": KSERVE_SHM, "interface": STREAM},
+    TRITON_CALLS: {"server": TRITON, "transport": KSERVE_SHM, "interface": CALLS},
+    SHM: {"server": NNHAL, "transport": IN_PLACE},
+    STREAM: {"server": NNHAL, "transport": KSERVE_SHM, "interface": STREAM},
+    CALLS: {"server": NNHAL, "transport": KSERVE_SHM, "interface": CALLS},
+}
 
 
 @dataclass(frozen=True)
-class Match:
+class Row:
     work: str
-    figure: str
-    ours: Entry
-    theirs: Entry
-    target: float | None = None
-    limit: Entry | None = None
+    costs: Mapping[str, Sequence[float]]  # by column: the best, or each of nnhal's ways. Less is better
+    show: Callable[[float], str]
+    rates: bool = False
 
     @property
-    def gain(self) -> float:
-        ratio = self.ours.median / self.theirs.median
-        return ratio if self.figure == THROUGHPUT else 1 / ratio
+    def triton(self) -> float:
+        return min(cost for column in (TRITON_STREAM, TRITON_CALLS) for cost in self.costs.get(column, ()))
 
-    def figures(self) -> list[str]:
-        target = (
-            f"{self.target:.2f}x, {'met' if self.gain >= self.target else 'MISSED'}" if self.target else ""
-        )
-        shown = [_show(self.figure, entry) for entry in (self.ours, self.theirs)]
-        return [self.work, *shown, f"{self.gain:.2f}x", target]
+    @property
+    def gain(self) -> float | None:
+        """Of the slowest way in nnhal's first column, over Triton's best. Noise can leave it undefined."""
+        ours = next(max(self.costs[column]) for column in (TCP, SHM, CALLS) if column in self.costs)
+        return self.triton / ours if min(self.triton, ours) > 0 else None
 
-
-def markdown(events: Sequence[Event]) -> str:
-    def with_peer(matches: Iterator[Match]) -> list[list[str]]:
-        return [[*x.figures(), _show(x.figure, x.limit), _describe(x.theirs)] for x in matches]
-
-    heads = ["Work", "nnhal", "Triton", "Gain", "Target", "LiteRT in process", "Triton's best"]
-    columns = [("nnhal", each) for each in (BURST, SINGLE, KSERVE_STREAM, KSERVE_SINGLE)]
-    columns += [("Triton", KSERVE_STREAM), ("Triton", KSERVE_SINGLE)]
-    payloads = [
-        [PAYLOADS[event.workload].title]
-        + [_show(LATENCY, event.ranked(server=server, interface=way)[0]) for server, way in columns]
-        for event in events
-        if event.workload in PAYLOADS
-    ]
-    return "\n".join(
-        _table(*table)
-        for table in (
-            ("Bursts against Triton's best", heads, with_peer(_bursts(events))),
-            ("Like for like", heads, with_peer(_like_for_like(events))),
-            ("A tensor there and back", ["Size", *map(", ".join, columns)], payloads),
-            (
-                "The blocking client against the asyncio client",
-                ["Work", "Blocking", "asyncio", "Gain", "Target"],
-                [match.figures() for match in _blocking(events)],
-            ),
-            ("Starting and idling, with kws", ["", "nnhal", "Triton"], list(_footprint(events))),
-        )
-        if table[2]
-    )
+    def cell(self, column: str) -> str:
+        if not (costs := self.costs.get(column)):
+            return ""
+        text = "\N{EN DASH}".join(dict.fromkeys(map(self.show, (min(costs), max(costs)))))
+        if self.rates and column in (TCP, TRITON_STREAM, TRITON_CALLS) and LIMIT in self.costs:
+            return f"{text} ({percent(self.costs[LIMIT][0] / costs[0])})"
+        return text
 
 
-def plot(events: Sequence[Event]) -> str | None:
-    """An SVG of the first table: a bar for each gain, and a line where Triton is."""
-    if not (matches := list(_bursts(events))):
-        return None
-    left, step, bottom = 350, 28, 36 + 28 * len(matches)
-    unit = 340 / max(1, *(match.gain for match in matches))
-    shapes = []
-    for i, match in enumerate(matches):
-        y, width = 32 + step * i, match.gain * unit
-        shapes += [
-            f'<text x="{left - 10}" y="{y + 14}" text-anchor="end">{html.escape(match.work)}</text>',
-            f'<rect x="{left}" y="{y}" width="{width:.1f}" height="20" fill="#3b78b8"/>',
-            f'<text x="{left + max(width, unit) + 6:.1f}" y="{y + 14}">{match.gain:.1f}x</text>',
+def sections(events: Events) -> Iterator[tuple[str, list[Row]]]:
+    for title, rows in (
+        ("One at a time: µs added to the model's own", _by_model(events, "latency", added_latency)),
+        (f"{IN_FLIGHT} in flight: answers a second", _in_flight(events)),
+        (f"{CLIENTS} clients: answers a second", _by_model(events, "clients", throughput)),
+        ("A KServe call: µs of server CPU", _by_model(events, "flight", _call_cpu, tls=False)),
+        (f"1080p NV12 to MobileNet scores, {FRAMES_IN_FLIGHT} in flight", _camera(events)),
+        ("6 MB there and back: µs", _echo(events)),
+        ("A server with kws", _footprint(events)),
+    ):
+        if rows := list(rows):
+            yield title, rows
+
+
+def markdown(events: Events) -> str:
+    lines = [["Work", *_COLUMNS, "Gain"], ["---", *["--:"] * (len(_COLUMNS) + 1)]]
+    for title, rows in sections(events):
+        lines.append([f"**{title}**", *[""] * (len(_COLUMNS) + 1)])
+        lines += [
+            [row.work, *map(row.cell, _COLUMNS), f"{row.gain:.2f}x" if row.gain else ""] for row in rows
         ]
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="750" height="{bottom + 24}" '
-            'font-family="sans-serif" font-size="13" fill="#222">',
-            '<rect width="100%" height="100%" fill="white"/>',
-            f'<text x="{left}" y="20" font-weight="bold">Times better than Triton at its best</text>',
-            *shapes,
-            f'<path d="M{left + unit:.1f} 28V{bottom}" stroke="#222" stroke-dasharray="4 3"/>',
-            f'<text x="{left + unit:.1f}" y="{bottom + 15}" text-anchor="middle">Triton</text>',
-            "</svg>\n",
-        ]
-    )
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
-def _bursts(events: Sequence[Event]) -> Iterator[Match]:
-    for event in events:
-        if (name := event.workload) in WORKLOADS:
-            ours, theirs = event.ranked(interface=BURST)[0], event.ranked(server="Triton")[0]
-            target, limit = _TARGETS.get((name, event.figure)), event.ranked(server="LiteRT")[0]
-            yield Match(_work(event), event.figure, ours, theirs, target, limit)
-            for other in events:
-                if other.workload == f"{name} {PERF_ANALYZER}" and event.figure == THROUGHPUT:
-                    work, theirs = (
-                        f"{_work(event)}, Triton under {PERF_ANALYZER}",
-                        other.ranked(server="Triton")[0],
-                    )
-                    yield Match(work, THROUGHPUT, ours, theirs, _TARGETS.get((name, PERF_ANALYZER)), limit)
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{share:.1%}"
 
 
-def _like_for_like(events: Sequence[Event]) -> Iterator[Match]:
-    pairs = [(SINGLE, KSERVE_SINGLE), (KSERVE_SINGLE, KSERVE_SINGLE), (KSERVE_STREAM, KSERVE_STREAM)]
-    for event in events:
-        for own, peers in pairs if event.workload not in PAYLOADS else []:
-            if ours := event.ranked(server="nnhal", interface=own):
-                theirs = event.ranked(server="Triton", interface=peers)[0]
-                target = _SINGLE_CALL_TARGET if (event.figure, peers) == (LATENCY, KSERVE_SINGLE) else None
-                limit = next(iter(event.ranked(server="LiteRT")), None)
-                yield Match(f"{_work(event)}, {own}", event.figure, ours[0], theirs, target, limit)
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.0f}" if abs(seconds) >= 1e-5 else f"{seconds * 1e6:.1f}"
 
 
-def _blocking(events: Sequence[Event]) -> Iterator[Match]:
-    for event in events:
-        for interface in (BURST, SINGLE):
-            for blocking in event.ranked(interface=interface, client="blocking"):
-                [awaited] = event.ranked(interface=interface, client="asyncio")
-                yield Match(f"{_work(event)}, {interface}", event.figure, blocking, awaited, _BLOCKING_TARGET)
+def _costs(
+    entries: Entries,
+    columns: Mapping[str, Mapping[str, str]] = _COLUMNS,
+    cost: Callable[[Entry], float] = lambda entry: entry.cost,
+    every_way: bool = False,
+) -> dict[str, list[float]]:
+    """Each column's best, or with `every_way` all that nnhal's own clients did."""
+    found = {column: sorted(map(cost, ranked(entries, **traits))) for column, traits in columns.items()}
+    return {
+        column: costs if every_way and column in (TCP, SHM, GRPC) else costs[:1]
+        for column, costs in found.items()
+        if costs
+    }
 
 
-def _footprint(events: Sequence[Event]) -> Iterator[list[str]]:
-    for event in events:
-        medians = {(entry.server, entry.interface): entry.median for entry in event.entries}
-        served = [medians.get((server, "serve")) for server in ("nnhal", "Triton")]
-        if event.workload == "idle":
-            yield [f"Idle: {event.figure}", *(f"{value:.1f}" for value in served)]
-        elif event.workload == "start-up":
-            yield ["From starting the server to its first answer", *(f"{value:.2f} s" for value in served)]
-            yield ["All of `nnhal run`, which starts a server too", f"{medians['nnhal', 'run']:.2f} s", ""]
+def _by_model(
+    events: Events, kind: str, row: Callable[[str, Entries], Row], tls: bool = True
+) -> Iterator[Row]:
+    for suffix, remark in [("", ""), ("-tls", ", TLS")][: 1 + tls]:
+        for name, workload in WORKLOADS.items():
+            if entries := events.get(f"{name}-{kind}{suffix}"):
+                yield row(workload.title + remark, entries)
 
 
-def _work(event: Event) -> str:
-    name, _, driver = event.workload.partition(" ")
-    workload = (WORKLOADS | PAYLOADS)[name]
-    load = "one at a time" if event.figure == LATENCY else f"{workload.in_flight} in flight"
-    return ", ".join(filter(None, [workload.title, load, driver]))
+def added_latency(work: str, entries: Entries) -> Row:
+    own = ranked(entries, IN_PROCESS)[0].cost
+    added = _costs(entries, cost=lambda entry: entry.cost - own, every_way=True)
+    return Row(work, added | {LIMIT: [own]}, _microseconds)
 
 
-def _show(figure: str, entry: Entry | None) -> str:
-    if entry is None:
-        return ""
-    return f"{entry.median:,.0f}/s" if figure == THROUGHPUT else f"{entry.median * 1e6:,.0f} µs"
+def throughput(work: str, entries: Entries) -> Row:
+    return Row(work, _costs(entries), lambda cost: f"{1 / cost:,.0f}", rates=True)
 
 
-def _describe(entry: Entry) -> str:
-    return f"{entry.configuration}; {entry.interface.removeprefix('KServe ')}, {entry.client}"
+def _in_flight(events: Events) -> Iterator[Row]:
+    yield from _by_model(events, "flight", throughput)
+    if entries := events.get("perf-analyzer"):
+        yield throughput(f"{WORKLOADS['kws'].title}, KServe under perf_analyzer", entries)
 
 
-def _table(title: str, heads: list[str], rows: list[list[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |\n" for row in (heads, ["---"] * len(heads), *rows)]
-    return f"### {title}\n\n{''.join(lines)}"
+def _call_cpu(work: str, entries: Entries) -> Row:
+    """The limit is a bare grpc.aio handler plus the model."""
+    costs = _costs(entries, cost=lambda entry: entry.cpu)
+    limit = costs[LIMIT][0] + ranked(entries, BARE)[0].cpu
+    return Row(work, {LIMIT: [limit], TRITON_CALLS: costs[TRITON_CALLS], CALLS: costs[CALLS]}, _microseconds)
+
+
+def _camera(events: Events) -> Iterator[Row]:
+    if not (entries := events.get("camera")):
+        return
+    network = min(entry.cpu for entry in ranked(entries, IN_PROCESS))
+    for remark, columns in (("", _COLUMNS), (", read in place", _IN_PLACE_COLUMNS)):
+        yield replace(throughput(f"Frames a second{remark}", entries), costs=_costs(entries, columns))
+        outside = _costs(entries, columns, lambda entry: entry.cpu - network)
+        yield Row(
+            f"µs of server CPU outside the network{remark}", outside | {LIMIT: [network]}, _microseconds
+        )
+
+
+def _echo(events: Events) -> Iterator[Row]:
+    if entries := events.get("echo"):
+        yield Row("Ordinary arrays", _costs(entries, every_way=True), _microseconds)
+        yield Row("Read in place", _costs(entries, _IN_PLACE_COLUMNS, every_way=True), _microseconds)
+
+
+def _footprint(events: Events) -> Iterator[Row]:
+    if entries := events.get("start"):
+        yield Row("Seconds from its start to its first answer", _costs(entries), "{:.2f}".format)
+    if entries := events.get("memory"):
+        yield Row("MB of memory at rest", _costs(entries), lambda size: f"{size / 1e6:.0f}")

@@ -7,44 +7,50 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from huggingface_hub import hf_hub_download
 
 from benchmarks import triton, triton_model
+from benchmarks.race.laps import Inputs
 from nnhal.client import Preprocess
 from nnhal.hal import ModelBuilder
 from tests.data import DATA
 
 MODELS = DATA / "models"
-_MOBILENET = MODELS / "coral_mobilenet_v2_224_int8_ptq.tflite"
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
-    path: Path | None  # None echoes the input
-    make_input: Callable[[], np.ndarray]  # with a first axis of 1
+    file: str | None  # a .tflite file in MODELS, or one of MiniLM's .onnx files; None echoes the input
+    make_inputs: Callable[[], list[np.ndarray]]  # each with a first axis of 1
     tolerance: float = 0
     preprocess: Preprocess | None = None
-    in_flight: int = 64  # for throughput
 
     @functools.cached_property
-    def x(self) -> np.ndarray:
-        return self.make_input()
+    def path(self) -> Path | None:
+        if self.file and self.file.endswith(".onnx"):
+            return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", self.file))
+        return MODELS / self.file if self.file else None
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        return tuple(self.make_inputs())
 
     @functools.cached_property
     def expected(self) -> np.ndarray:
-        return self.in_process(threads=1)(self.x) if self.path else self.x
-
-    def in_process(self, threads: int) -> Callable[[np.ndarray], np.ndarray]:
-        return triton_model.load(str(self.path), threads, nv12=bool(self.preprocess))
+        if not self.path:
+            return self.inputs[0]
+        return triton_model.load(str(self.path), threads=1, nv12=bool(self.preprocess))(*self.inputs)
 
     def for_triton(self, configuration: triton.Configuration) -> triton.Model:
-        return triton.Model(self.path, self.x, self.expected, configuration, nv12=bool(self.preprocess))
+        return triton.Model(self.path, self.inputs, self.expected, configuration, nv12=bool(self.preprocess))
 
     def for_nnhal(self, scratch: Path) -> Path:
         if self.path:
             return self.path
         b = ModelBuilder()
-        b.build(y=b.op("tensor.identity", b.input("x", self.x.shape, "uint8"))).save(scratch / "echo.nnhal")
+        x = b.input("x", self.inputs[0].shape, "uint8")
+        b.build(y=b.op("tensor.identity", x)).save(scratch / "echo.nnhal")
         return scratch / "echo.nnhal"
 
     def check(self, output: np.ndarray | None, who: object) -> None:
@@ -55,12 +61,22 @@ class Workload:
             )
 
 
+def echo(title: str, size: int) -> Workload:
+    return Workload(title, None, lambda: [_noise(size)])
+
+
+def sentence(tokens: int) -> list[np.ndarray]:
+    """MiniLM's token ids, attention mask and token types."""
+    ids = np.random.default_rng(0).integers(1000, 30_000, (1, tokens))
+    return [ids, np.ones_like(ids), np.zeros_like(ids)]
+
+
 def _photo(width: int, height: int) -> np.ndarray:
     image = cv2.imread(str(MODELS / "photo_grace_hopper.bmp"), cv2.IMREAD_COLOR_RGB)
     return cv2.resize(image, (width, height))[None]
 
 
-def _nv12_frame(width: int = 1920, height: int = 1080) -> np.ndarray:
+def _nv12_frame(width: int, height: int) -> np.ndarray:
     planes = cv2.cvtColor(_photo(width, height)[0], cv2.COLOR_RGB2YUV_I420)
     return np.vstack([planes[:height], planes[height:].reshape(2, -1).T.reshape(-1, width)])[None]
 
@@ -70,27 +86,29 @@ def _noise(*shape: int) -> np.ndarray:
 
 
 WORKLOADS = {
+    "hello": Workload(
+        "hello_world float32", "tflm_hello_world_f32.tflite", lambda: [np.ones((1, 1), np.float32)], 1e-5
+    ),
     "kws": Workload(
         "kws int8",
-        MODELS / "tiny_kws_dscnn_int8.tflite",
-        lambda: (_noise(49, 10, 1) // 32 + 79).view(np.int8),  # near the zero point, so no score saturates
+        "tiny_kws_dscnn_int8.tflite",
+        lambda: [(_noise(49, 10, 1) // 32 + 79).view(np.int8)],  # near the zero point, so no score saturates
     ),
     "vww": Workload(
-        "vww96 float32", MODELS / "tiny_vww96_f32.tflite", lambda: _photo(96, 96) / np.float32(255), 1e-5
+        "vww96 float32", "tiny_vww96_f32.tflite", lambda: [_photo(96, 96) / np.float32(255)], 1e-5
     ),
-    "mobilenet": Workload("MobileNet v2 int8", _MOBILENET, lambda: _photo(224, 224)),
-    # The two sides round pixels differently, which moves a score by a few of its 256 steps.
-    "camera": Workload(
-        "1080p NV12 to MobileNet scores", _MOBILENET, _nv12_frame, 8, Preprocess("NV12", (1920, 1080)), 16
+    "mobilenet": Workload(
+        "MobileNet v2 int8", "coral_mobilenet_v2_224_int8_ptq.tflite", lambda: [_photo(224, 224)]
     ),
+    "minilm8": Workload("MiniLM int8 .onnx", "onnx/model_quantized.onnx", lambda: sentence(64), 1e-4),
+    "minilm": Workload("MiniLM float32 .onnx", "onnx/model.onnx", lambda: sentence(64), 1e-4),
 }
-PAYLOADS = {
-    f"echo-{title.replace(' ', '')}": Workload(title, None, functools.partial(_noise, size))
-    for title, size in {
-        "1 kB": 10**3,
-        "30 kB": 3 * 10**4,
-        "1 MB": 10**6,
-        "6 MB": 6 * 10**6,
-        "25 MB": 25 * 10**6,
-    }.items()
-}
+# The two sides round pixels differently, which moves a score by a few of its 256 steps.
+CAMERA = Workload(
+    "1080p NV12 to MobileNet scores",
+    WORKLOADS["mobilenet"].file,
+    lambda: [_nv12_frame(1920, 1080)],
+    8,
+    Preprocess("NV12", (1920, 1080)),
+)
+ECHO = echo("6 MB there and back", 6 * 10**6)
