@@ -161,8 +161,9 @@ class Router:
         self.arrivals += 1
         try:
             with self._admitted(origin.caller, brief=True):
-                nbytes = parsed_size(kind.DESCRIPTOR, data) if len(data) > SMALL_BYTES else 0
-                with origin.client.account.reserve(nbytes, "the request"):
+                with origin.client.account.charge(0) as lease:  # a small one, such as a release, always fits
+                    if len(data) > SMALL_BYTES:
+                        lease.resize(parsed_size(kind.DESCRIPTOR, data), "the request")
                     request = parse_with_tensors(kind, data, field) if field else parse(kind, data)
                     reply = await getattr(servicer, method.name)(request, origin)
             return reply if isinstance(reply, bytes) else cast(bytes, reply.SerializeToString())

@@ -161,7 +161,7 @@ class Channel(asyncio.BufferedProtocol):
         stream, self._flush_due = self._stream, False
         while stream.ready and self._writing:
             self._write(stream.next_message(self._codec))
-        if self._open and self._ending and not stream.unanswered:
+        if self._ending and self._open and self._writing and not stream.unanswered:
             self._ending = False
             self._transport.write(END)
         if not self._reading:

@@ -16,6 +16,7 @@ from nnhal.server.device.stream import Notice
 from nnhal.server.rpc.burst import MOST_CALLS_IN_FRAME, BurstCodec, refusal
 from nnhal.server.rpc.channels.region import Region
 from nnhal.server.rpc.commands import Event, as_message, obey
+from nnhal.server.rpc.decoding import SMALL_BYTES
 from nnhal.server.rpc.routing import Router
 
 
@@ -53,11 +54,22 @@ class ChannelCodec(BurstCodec):
         deadline = self._origin.deadline_after(frame.deadlines_ns[0] if frame.deadlines_ns else -1)
         origin, notice = dataclasses.replace(self._origin, deadline=deadline), Notice(None, len(data[0]))
         self.stream.expect(notice)
-        task = asyncio.create_task(self._router.call(frame.method, data[0], origin))
+        task = asyncio.create_task(self._call(frame.method, data[0], origin, notice))
         self._calls[task] = frame.ids[0]
-        task.add_done_callback(lambda task: self._end_call(task, notice, origin))
+        task.add_done_callback(lambda task: self._end_call(task, notice))
 
-    def _end_call(self, task: "asyncio.Task[Any]", notice: Notice, origin: Origin) -> None:
+    async def _call(self, method: str, request: Bytes, origin: Origin, notice: Notice) -> bytes | HalError:
+        """The reply goes on the ledger before the next call runs, or a window of them could exhaust memory."""
+        if isinstance(reply := await self._router.call(method, request, origin), HalError):
+            return reply
+        account, size = origin.client.account, len(reply)
+        try:
+            notice.lease = account.reserve(size, "the reply") if size > SMALL_BYTES else account.charge(size)
+        except HalError as error:
+            return error.copy()
+        return reply
+
+    def _end_call(self, task: "asyncio.Task[Any]", notice: Notice) -> None:
         tag = self._calls.pop(task)
         outcome = cancelled() if task.cancelled() else task.result()
         if isinstance(outcome, HalError):
@@ -65,7 +77,6 @@ class ChannelCodec(BurstCodec):
         else:
             head = pb.BurstReplyFrame(ids=[tag]).SerializeToString()
             notice.content = [head, *bytes_fields(pb.BurstReplyFrame.OUTPUTS_FIELD_NUMBER, [outcome])]
-            notice.lease = origin.client.account.charge(len(outcome))
         self.stream.deliver(notice)
 
     def _emit(self, event: Event) -> None:
