@@ -58,7 +58,9 @@ class Dispatcher:
     async def run_here(self, call: BurstCall) -> None:
         """For a thread that would only wait. If the burst is idle, it spares two hops between threads."""
         queue, stream = self.queue, self.stream
-        if not stream or stream.sent or queue.unsent or queue.refusal or call.request.shapes is None:
+        with queue.lock:  # without it, a call on its way from `unsent` to `sent` is in neither
+            busy = bool(queue.unsent or (stream and stream.sent))
+        if busy or not stream or queue.refusal or call.request.shapes is None:
             return self.submit(call)
         if not stream.session.usable or not (link := await stream.session.links.acquire(call.deadline)):
             return self.submit(call)

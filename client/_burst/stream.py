@@ -93,10 +93,9 @@ class BurstStream:
         finally:
             with self._queue.lock:
                 self.ended = True
-            if region := session.links.region:
-                region.quarantine += [
-                    call.request.shared for call in list(self.sent.values()) if call.request.shared
-                ]
+            for call in list(self.sent.values()):
+                if shared := call.request.shared:
+                    shared.quarantine()
             session.on_retire.discard(wake)
             session.links.on_idle.discard(wake)
             wake()
@@ -122,7 +121,7 @@ class BurstStream:
                 return [
                     pb.BurstFrame(cancel=[self.cancels.popleft() for _ in range(count)]).SerializeToString()
                 ]
-            if not link and self.session.links.idle and not queue.closing:
+            if not link and not queue.closing and self.session.links.has_idle():
                 if not self.sent:
                     self._moving = True
                     break

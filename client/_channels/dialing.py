@@ -1,7 +1,9 @@
 """Opening a direct channel with a ticket. Every failure is an OSError."""
 
 import contextlib
+import errno
 import hmac
+import os
 import socket
 import ssl
 from collections.abc import Callable, Iterator
@@ -40,11 +42,9 @@ async def dial_tcp(
     deadline: float,
 ) -> Link:
     """`tls` has the name that the server's certificate must bear."""
-    address = host, ticket.tcp_port
-    connection = await runtime.offload(lambda: socket.create_connection(address, time_left(deadline) or 1e-3))
-    connection.setblocking(False)
+    connection = await _connect(runtime, host, ticket.tcp_port, deadline)
     tune_tcp(connection)
-    give_up_unacknowledged(connection)
+    give_up_unacknowledged(connection, True)
     if tls:
         connection = tls[0].wrap_socket(connection, server_hostname=tls[1], do_handshake_on_connect=False)
     with _closing_on_failure(link := Link(runtime, connection)):
@@ -58,6 +58,25 @@ async def dial_tcp(
             proof += more
         _check(proof, ticket)
     return link
+
+
+async def _connect(runtime: Runtime, host: str, port: int, deadline: float) -> socket.socket:
+    """It waits on no thread of asyncio's, which a filtered port would keep the program's exit waiting for."""
+    places = await runtime.offload(lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    for number, (family, _, _, _, place) in enumerate(places):
+        with contextlib.ExitStack() as unless_connected:
+            connection = unless_connected.enter_context(socket.socket(family))
+            connection.setblocking(False)
+            if (code := connection.connect_ex(place)) == errno.EINPROGRESS:
+                left = time_left(deadline)  # of which each address gets its share
+                ready = await runtime.watch(connection.fileno()).writable(
+                    left and left / (len(places) - number)
+                )
+                code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if ready else errno.ETIMEDOUT
+            if not code:
+                unless_connected.pop_all()
+                return connection
+    raise OSError(code, os.strerror(code))
 
 
 @contextlib.contextmanager

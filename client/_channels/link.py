@@ -16,6 +16,7 @@ from nnhal.client._runtime.promise import Promise
 from nnhal.hal import ErrorStatus, HalError
 from nnhal.hal.model import Bytes
 from nnhal.hal.wire.frames import PREFIX, FrameReader
+from nnhal.hal.wire.sockets import give_up_unacknowledged
 
 _WORTH_JOINING = 16 * 1024
 _MOST_PIECES = 512  # that one system call takes
@@ -119,6 +120,7 @@ class Link:
 
         If the link fails, `wake` is called, and `next_frame` must then look at `is_open`.
         """
+        give_up_unacknowledged(self.socket, False)  # the server stops reading while its window is full
         received: Promise[None] = Promise()
         self._runtime.spawn(self._receive_all(on_frame, received))
         received.when_done(lambda _: wake())
@@ -132,6 +134,7 @@ class Link:
             self.close()
             raise
         received.unwrap()
+        give_up_unacknowledged(self.socket, True)
 
     async def _receive_all(self, on_frame: Callable[[Bytes], None], received: Promise[None]) -> None:
         try:

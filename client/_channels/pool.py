@@ -64,9 +64,15 @@ class LinkPool:
 
     def take(self) -> Link | None:
         """An idle link, to be given back. If there is none, another is opened for next time."""
-        if not (link := self._pop()) and self._kind and not self._dialing and self._may_dial():
-            self._dial_in_background(None)
+        if not (link := self._pop()):
+            self.has_idle()
         return link
+
+    def has_idle(self) -> bool:
+        """If not, it opens one in the background, and tells `on_idle`."""
+        if self._kind and not (self.idle or self._dialing) and self._may_dial():
+            self._dial_in_background(None)
+        return bool(self.idle)
 
     async def acquire(self, deadline: float) -> Link | None:
         """The same, but it waits for a new link if that cannot take long or the user has insisted."""
@@ -87,10 +93,11 @@ class LinkPool:
             self._links.discard(link)
 
     def close(self) -> None:
-        self._kind = ""
+        self._kind, self.region = "", None
         self.idle.clear()
-        while self._links:
-            self._links.pop().close()
+        for link in list(self._links):  # another thread may be closing them too
+            link.close()
+            self._links.discard(link)
 
     def after_fork(self) -> None:
         """The sockets are the parent's too, so they are closed and not shut down."""
@@ -145,6 +152,7 @@ class LinkPool:
                 ticket, min(deadline, patience)
             )
         except (OSError, HalError):
+            self._tls = None  # its files may have been renewed
             if time.monotonic() < deadline:  # or it was the caller who ran out of time
                 self._next_dial, self._pause = (
                     time.monotonic() + self._pause,
@@ -170,8 +178,8 @@ class LinkPool:
         return link
 
     async def _dial_tcp(self, ticket: ChannelTicket, deadline: float) -> Link:
-        endpoint = self._endpoint
-        if endpoint.encrypted and not self._tls:
+        endpoint, trust = self._endpoint, self._tls
+        if endpoint.encrypted and not trust:
             tls = endpoint.tls if isinstance(endpoint.tls, Tls) else Tls()
-            self._tls = await self._runtime.offload(tls.context), tls.server_name or endpoint.host
-        return await dial_tcp(self._runtime, endpoint.host, self._tls, ticket, deadline)
+            trust = self._tls = await self._runtime.offload(tls.context), tls.server_name or endpoint.host
+        return await dial_tcp(self._runtime, endpoint.host, trust, ticket, deadline)

@@ -24,13 +24,18 @@ class SharedTensors(NamedTuple):
     output_place: tuple[int, int]
     block: Array | None  # holds the copies, and the room for outputs
 
+    def quarantine(self) -> None:
+        """Keeps its block from other calls, since a server that lost the channel might yet write to it."""
+        if self.output_place[1]:
+            self.region.quarantined[self.output_place[0]] = self.block
+
 
 class Region:
     """Hands out blocks, each of which comes back when the last array over it goes."""
 
     def __init__(self, descriptor: int) -> None:
         self.bytes = memoryview(mmap.mmap(descriptor, 0))
-        self.quarantine: list[object] = []  # what a server that lost its channel might yet write to
+        self.quarantined: dict[int, Array | None] = {}
         self._address = _address_of(np.frombuffer(self.bytes, np.uint8))
         self._lock = threading.Lock()
         self._top = self._taken_for_calls = 0
@@ -79,7 +84,7 @@ class Region:
         return SharedTensors(self, inputs, places, (base + used, room), block)
 
     def _offset_of(self, array: Array) -> int | None:
-        if array.base is None or not array.flags.c_contiguous:
+        if not isinstance(array, np.ndarray) or array.base is None or not array.flags.c_contiguous:
             return None
         offset = _address_of(array) - self._address
         return offset if 0 <= offset < len(self.bytes) else None

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import random
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -77,7 +78,8 @@ class Session:
         self._handle: Promise[str] = Promise()
         self._calls: set[object] = set()  # a marker for each call in flight
         self._streams: set[object] = set()  # and for each burst's stream
-        self._commands: collections.deque[bytes] = collections.deque()
+        self._commands: collections.deque[tuple[bytes, str]] = collections.deque()  # with its fence, if any
+        self._submitting = threading.Lock()
         self._submissions: dict[str, Submission] = {}
         self._fence_numbers = itertools.count()
         self._wakeup = AutoResetEvent(runtime)
@@ -121,6 +123,7 @@ class Session:
         self.inherited, self.usable = True, False
         self._wakeup = AutoResetEvent(self.runtime)
         self._command_wakeup, self._command_link = AutoResetEvent(self.runtime), None
+        self._submitting = threading.Lock()
         self.links.after_fork()
         self.on_retire.clear()
         error = self.loss_of("execution")
@@ -177,7 +180,8 @@ class Session:
     ) -> tuple[burst_pb2.BurstReplyFrame, list[Bytes]]:
         """Sends the two pieces as a frame of one call, and gives the link back. A failed call raises."""
         try:
-            self.check_size(len(first) + len(second) + _FRAME_OVERHEAD)
+            placed = sum(shared.input_places[1::2]) if shared else 0
+            self.check_size(len(first) + len(second) + placed + _FRAME_OVERHEAD)
             call = _ONLY_CALL if deadline == math.inf else _ONLY_CALL + _deadline_field(deadline)
         except HalError:
             self.links.give_back(link)
@@ -246,11 +250,12 @@ class Session:
             [field_header(pb.SessionCommand.SUBMIT_FIELD_NUMBER, len(head) + len(execute)), head, execute]
         )
         self.check_size(len(command))
-        if not (self._command_link or self._submissions) and (link := self.links.take()):
-            self._command_link = link  # with none under way, no submission can overtake another
-            self.runtime.spawn(self._carry_commands(link))
-        self._submissions[submission.fence] = submission
-        self._send(command)
+        with self._submitting:
+            if not (self._command_link or self._submissions) and (link := self.links.take()):
+                self._command_link = link  # with none under way, no submission can overtake another
+                self.runtime.spawn(self._carry_commands(link))
+            self._submissions[submission.fence] = submission
+            self._send(command, submission.fence)
         if not self.usable:
             self._fail_submission(submission.fence, unavailable("the connection to the server was lost"))
         return submission
@@ -277,8 +282,8 @@ class Session:
             if not self.usable:
                 self._wakeup.set()
 
-    def _send(self, command: bytes) -> None:
-        self._commands.append(command)
+    def _send(self, command: bytes, fence: str = "") -> None:
+        self._commands.append((command, fence))
         (self._command_wakeup if self._command_link else self._wakeup).set()
 
     def _ask_for_ticket(self, deadline: float) -> Coro[pb.ChannelTicket]:
@@ -292,14 +297,14 @@ class Session:
         except HalError:
             link.close()
             if shared:
-                shared.region.quarantine.append(shared)
+                shared.quarantine()
         self.links.give_back(link)
 
     async def _carry_commands(self, link: Link) -> None:
         async def next_frame() -> list[Bytes] | None:
             while link.is_open:
                 if self._commands:
-                    command = self._commands.popleft()
+                    command, _ = self._commands.popleft()
                     return [field_header(burst_pb2.BurstFrame.COMMANDS_FIELD_NUMBER, len(command)), command]
                 await self._command_wakeup.wait()
             return None
@@ -312,7 +317,9 @@ class Session:
             await link.exchange(next_frame, on_reply, self._command_wakeup.set)
         except HalError as failure:
             error = await self.explain(failure) if isinstance(failure, CallDroppedError) else failure
-            for fence in list(self._submissions):
+            with self._submitting:  # those that are yet to be sent go by gRPC
+                lost = set(self._submissions) - {fence for _, fence in self._commands.copy()}
+            for fence in lost:
                 self._fail_submission(fence, error.copy())
         self._command_link = None
         self.links.give_back(link)
@@ -345,7 +352,7 @@ class Session:
     async def _next_command(self) -> bytes | None:
         while not (self._closing or self.ended.done):
             if self._commands and not self._command_link:
-                return self._commands.popleft()
+                return self._commands.popleft()[0]
             if not (self.usable or self._calls or self._streams or self._submissions):
                 break
             await self._wakeup.wait()

@@ -16,8 +16,11 @@ def tune_tcp(connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
 
 
-def give_up_unacknowledged(connection: socket.socket) -> None:
-    """Probes are sent only on an idle connection, so this covers one that has data in flight."""
-    if sys.platform == "linux":
-        seconds = _PROBE_AFTER_SECONDS + _PROBES * _PROBE_EVERY_SECONDS
+def give_up_unacknowledged(connection: socket.socket, wanted: bool) -> None:
+    """Probes are sent only on an idle connection, so this covers one that has data in flight.
+
+    It also gives up on a live peer that reads nothing for as long, and so must be off under back-pressure.
+    """
+    if sys.platform == "linux" and connection.family != socket.AF_UNIX:
+        seconds = _PROBE_AFTER_SECONDS + _PROBES * _PROBE_EVERY_SECONDS if wanted else 0
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)

@@ -160,12 +160,11 @@ class Router:
         )
         self.arrivals += 1
         try:
-            with self._admitted(origin.caller, brief=True):
-                with origin.client.account.charge(0) as lease:  # a small one, such as a release, always fits
-                    if len(data) > SMALL_BYTES:
-                        lease.resize(parsed_size(kind.DESCRIPTOR, data), "the request")
-                    request = parse_with_tensors(kind, data, field) if field else parse(kind, data)
-                    reply = await getattr(servicer, method.name)(request, origin)
+            with self._admitted(origin.caller, brief=True), origin.client.account.charge(0) as lease:
+                if len(data) > SMALL_BYTES:  # a small one, such as a release, is never refused
+                    lease.resize(parsed_size(kind.DESCRIPTOR, data), "the request")
+                request = parse_with_tensors(kind, data, field) if field else parse(kind, data)
+                reply = await getattr(servicer, method.name)(request, origin)
             return reply if isinstance(reply, bytes) else cast(bytes, reply.SerializeToString())
         except Exception as error:
             return self._failure(error, method, _describe(method, {}, origin.caller, started))[0].copy()

@@ -59,7 +59,7 @@ class ChannelCodec(BurstCodec):
         task.add_done_callback(lambda task: self._end_call(task, notice))
 
     async def _call(self, method: str, request: Bytes, origin: Origin, notice: Notice) -> bytes | HalError:
-        """The reply goes on the ledger before the next call runs, or a window of them could exhaust memory."""
+        """The reply goes on the ledger before the next call runs, or many could exhaust memory."""
         if isinstance(reply := await self._router.call(method, request, origin), HalError):
             return reply
         account, size = origin.client.account, len(reply)
