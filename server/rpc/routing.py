@@ -234,7 +234,7 @@ class Router:
             except grpc.aio.BaseError:
                 raise  # the peer left
             except Exception as error:
-                _, failure = self._failure(error, method, _describe(method, metadata, caller, started))
+                failure = self._failure(error, method, _describe(method, metadata, caller, started))[1]
             return await context.abort(*failure)
 
         # To gRPC every request is a stream, so that nothing is received from a caller before it is admitted.
