@@ -23,6 +23,9 @@ FAULTS = {
     "abort": os.abort,
     "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "die after forking": lambda: os.register_at_fork(after_in_parent=FAULTS["die"]),
+    "kill all on forking": lambda: os.register_at_fork(
+        after_in_child=FAULTS["hang"], after_in_parent=lambda: os.killpg(0, signal.SIGKILL)
+    ),
     "freeze": lambda: ctypes.PyDLL(None).sleep(600),  # with the GIL held
     "hang": lambda: time.sleep(600),
     "dawdle": lambda: time.sleep(1),

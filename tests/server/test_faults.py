@@ -273,3 +273,11 @@ def test_a_model_that_kills_its_loader_takes_at_most_one_that_others_share(tmp_p
             device.prepare(hazard("die", on_load=True))
         assert sum(map(is_running, loaders)) >= len(loaders) - 1
         np.testing.assert_array_equal(kept[0].run(X), [X + 1])
+
+
+def test_a_child_that_dies_with_the_fork_server_before_it_is_known_is_reaped(tmp_path):
+    with Watched(tmp_path, with_hazards(tmp_path)) as server, connect(server.target) as device:
+        model = device.prepare(adder())
+        with device.prepare(hazard("kill all on forking", on_load=True)):
+            np.testing.assert_array_equal(model.run(X), [X + 1])
+        eventually(lambda: all(map(is_running, server.processes)), 5)

@@ -82,7 +82,10 @@ class EngineProcess:
 
     async def fork_from(self, parent: "Parent", request: Request, descriptors: Sequence[int] = ()) -> None:
         """Not to be cancelled, or the child would never be reaped."""
-        self.born(parent, await parent.fork(request, [self.child_channel.fileno(), *descriptors]))
+        try:
+            self.born(parent, await parent.fork(request, [self.child_channel.fileno(), *descriptors]))
+        except psutil.NoSuchProcess:
+            raise GoneError from None
 
     def born(self, parent: "Parent | None", forked: Forked) -> None:
         self.parent, self._inherited_bytes = parent, forked.inherited_bytes
@@ -263,6 +266,14 @@ class ForkServer(Parent):
 
     def _reap_soon(self) -> None:
         self._exit_code = self._child.reap()
+        self._loop.run_in_executor(None, _reap_group, self._child.pid)
+
+
+def _reap_group(group: int) -> None:
+    """A child that was killed with its parent, just after the fork, is known to nobody."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-group, 0)
 
 
 _background: set[asyncio.Task[Any]] = set()
