@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnhal.client._channels.inheritance import copy_on_fork
 from nnhal.hal.tensor import Array
 
 WORTH_SHARING = 32 * 1024
@@ -57,6 +58,8 @@ class Region:
                 self._taken_for_calls += size * for_call
         block = np.frombuffer(self.bytes[offset : offset + nbytes], np.uint8)
         weakref.finalize(block, free.append, offset).atexit = False
+        if not for_call:
+            copy_on_fork(block)
         return block, offset
 
     def capture(self, arrays: Sequence[Array], output_bytes: int) -> SharedTensors | None:

@@ -4,8 +4,11 @@ The child has copies of the parent's sockets and locks, and none of its threads.
 lets go of them as the child starts, as if the connection had been lost.
 """
 
+import contextlib
 import os
+import threading
 import weakref
+from collections.abc import Iterator
 from typing import Protocol
 
 from nnhal.client._runtime.errors import object_lost
@@ -19,10 +22,26 @@ class ForkAware(Protocol):
 
 _registered: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _grpc_was_busy = False
+_errands: set[object] = set()
+_errands_changed = threading.Condition()
+_ERRAND_SECONDS = 5.0
 
 
 def register(owner: ForkAware) -> None:
     _registered.add(owner)
+
+
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """A fork waits for the block. It is for the client's own calls, which a program cannot wait for."""
+    with _errands_changed:
+        _errands.add(errand := object())
+    try:
+        yield
+    finally:
+        with _errands_changed:
+            _errands.discard(errand)
+            _errands_changed.notify_all()
 
 
 def note_busy_grpc() -> None:
@@ -43,9 +62,16 @@ def refusal(what_the_parent_did: str) -> HalError:
     )
 
 
+def _before_fork() -> None:
+    _errands_changed.acquire()
+    _errands_changed.wait_for(lambda: not _errands, _ERRAND_SECONDS)
+
+
 def _after_fork() -> None:
+    _errands.clear()
+    _errands_changed.release()
     for owner in list(_registered):
         owner.after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_parent=_errands_changed.release, after_in_child=_after_fork)

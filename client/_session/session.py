@@ -286,8 +286,9 @@ class Session:
         self._commands.append((command, fence))
         (self._command_wakeup if self._command_link else self._wakeup).set()
 
-    def _ask_for_ticket(self, deadline: float) -> Coro[pb.ChannelTicket]:
-        return self.call("ISession/openChannel", Empty(), pb.ChannelTicket, deadline, creates=True)
+    async def _ask_for_ticket(self, deadline: float) -> pb.ChannelTicket:
+        with contextlib.nullcontext() if self.runtime.has_event_loop else fork.postponed():
+            return await self.call("ISession/openChannel", Empty(), pb.ChannelTicket, deadline, creates=True)
 
     async def _abandon(self, link: Link, shared: SharedTensors | None) -> None:
         """Until the server has answered, it may still use the call's shared memory."""

@@ -130,6 +130,8 @@ def test_a_client_that_is_killed_leaves_nothing_behind(server):
 
 
 FORKING = """
+from benchmarks.proxy import Proxy
+
 for transport in TRANSPORTS:
     with connect(target, token=token, transport=transport) as device:
         model = device.prepare(adder(shape=LARGE))
@@ -143,15 +145,22 @@ for transport in TRANSPORTS:
                 assert (burst.submit(each).result()[0] == each + 1).all()
             assert device.transport == transport
 
-        in_child(lambda: (use(100), device.close()))
+        in_child(lambda: (use(100), x.fill(-1), use(300), device.close()))
+        assert (x == large(0)).all()
         session = device._connection.latest
         assert all(link.is_open and not link.has_gone_stale() for link in list(session.links.idle))
         use(200)
         assert device._connection.latest is session
+
+with Proxy(target, delay=0.05) as proxy, connect(proxy.target, token=token, transport="tcp") as device:
+    session = device._connection.latest
+    session.links.take(), session.links.take()  # the second asks for a ticket in the background
+    eventually(lambda: session._calls)
+    in_child(lambda: connect(target, token=token).close())
 """
 
 
-def test_a_forked_child_opens_its_own_channels_and_leaves_its_parents(server):
+def test_a_forked_child_opens_its_own_channels_and_leaves_its_parents_and_their_memory(server):
     with run_script(server, FORKING, stderr=subprocess.PIPE) as process:
         errors = process.communicate()[1]
     assert process.returncode == 0, errors
@@ -168,11 +177,16 @@ async def test_a_closed_device_keeps_no_descriptor_or_thread(server, client, dir
         return device
 
     def held():
-        gc.collect()
         threads = [thread for thread in threading.enumerate() if thread.name == "nnhal-client"]
         return psutil.Process().num_fds(), len(threads)
 
+    def settled():
+        if not (fine := (now := held())[0] <= descriptors + 2 and now[1] <= threads):
+            gc.collect()
+        return fine
+
     devices = [await work()]
+    gc.collect()
     descriptors, threads = held()
     devices += [await work() for _ in range(4)]
-    await until(lambda: (now := held())[0] <= descriptors + 2 and now[1] <= threads, 5)
+    await until(settled, 5)
