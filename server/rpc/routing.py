@@ -144,7 +144,9 @@ class Router:
 
     def add(self, server: grpc.aio.Server, servicer: Servicer) -> None:
         handlers = {method.name: self._handler(servicer, method) for method in servicer.service.methods}
-        server.add_registered_method_handlers(servicer.service.full_name, handlers)
+        # Not as registered methods, for which grpcio waits on a task for each method at every call.
+        generic = grpc.method_handlers_generic_handler(servicer.service.full_name, handlers)
+        server.add_generic_rpc_handlers([generic])
         for method in servicer.service.methods if servicer.on_channels else ():
             if not (method.client_streaming or method.server_streaming):
                 self._unary[f"{servicer.service.name}/{method.name}"] = servicer, method
