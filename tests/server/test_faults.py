@@ -75,7 +75,7 @@ def test_a_model_that_breaks_its_runtime_as_it_loads_fails_only_its_own_call(dev
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause", "runs"), [("crash", "SIGSEGV", 1), ("abort", "SIGABRT", 1), ("die", "SIGKILL", 3)]
+    ("fault", "cause", "runs"), [("crash", "SIGSEGV", 1), ("abort", "SIGABRT", 1), ("die", "SIGKILL", 5)]
 )
 def test_a_crash_fails_only_the_execution_that_caused_it(server, device, fault, cause, runs):
     model = device.prepare(hazard(fault))
@@ -186,7 +186,7 @@ def test_timeouts_end_a_hang_and_no_process_outlives_the_supervisor(tmp_path):
         eventually(lambda: not any(map(is_running, family)))
 
 
-@pytest.mark.parametrize(("fault", "cause", "runs"), [("crash", "SIGSEGV", 1), ("die", "SIGKILL", 3)])
+@pytest.mark.parametrize(("fault", "cause", "runs"), [("crash", "SIGSEGV", 1), ("die", "SIGKILL", 5)])
 def test_a_workers_end_is_known_while_its_loader_is_busy(tmp_path, fault, cause, runs):
     with (
         Watched(tmp_path, with_hazards(tmp_path)) as server,

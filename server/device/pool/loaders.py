@@ -18,7 +18,7 @@ from nnhal.server.settings import MB, Settings
 log = logging.getLogger("nnhal")
 T = TypeVar("T")
 
-ATTEMPTS = 3  # at work whose process was killed from outside
+ATTEMPTS = 5  # at work whose process was killed from outside
 _COMPILES_AT_ONCE = 4  # for each caller
 _ABANDONED_SECONDS = 0.25  # a compile that nobody waits for gets this long, since its loader may hold others
 _DROP_SECONDS = 0.5  # drops are sent together, since each costs a garbage collection

@@ -122,11 +122,11 @@ class Turn:
                 job.stackable = False
         else:
             blamed = [job for job in kept if job is self._jobs[loss.progress.order]]
-        if loss.crashed and blamed:
-            self._dispatcher.crashed(blamed[0], loss.error)
         for job in blamed:
             job.attempts += 1
         failed = [job for job in blamed if not loss.may_retry or job.attempts > ATTEMPTS]
+        if loss.crashed and failed:
+            self._dispatcher.crashed(failed[0], loss.error)
         self._dispatcher.requeue([job for job in kept if job not in failed])
         self._dispatcher.turn_ended(self, [(job, loss.error.copy()) for job in failed])
 
