@@ -21,9 +21,10 @@ ENV PATH=/opt/nnhal/bin:$PATH \
     NNHAL_CACHE_DIR=/var/cache/nnhal \
     NNHAL_LISTEN=0.0.0.0:50051 \
     NNHAL_HEALTH_LISTEN=0.0.0.0:50052 \
+    NNHAL_DIRECT_LISTEN=50053 \
     NNHAL_LOG_FORMAT=json
 VOLUME /var/cache/nnhal
-EXPOSE 50051
+EXPOSE 50051 50053
 HEALTHCHECK --interval=15s --timeout=10s --start-period=60s \
     CMD nnhal health --target "127.0.0.1:${NNHAL_HEALTH_LISTEN##*:}"
 ENTRYPOINT ["nnhal"]

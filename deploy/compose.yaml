@@ -4,7 +4,7 @@ name: nnhal
 x-replica: &replica
   image: nnhal
   build: { context: .., dockerfile: deploy/Dockerfile }
-  environment:
+  environment: &settings
     NNHAL_TOKENS: /secrets/tokens
     NNHAL_TLS_CERT: /secrets/cert.pem
     NNHAL_TLS_KEY: /secrets/key.pem
@@ -23,12 +23,17 @@ x-replica: &replica
   restart: unless-stopped
 
 services:
-  a: *replica
-  b: *replica
+  # A direct channel must reach the replica that gave its ticket, so each has a port of its own.
+  a:
+    <<: *replica
+    environment: { <<: *settings, NNHAL_DIRECT_LISTEN: 50061 }
+  b:
+    <<: *replica
+    environment: { <<: *settings, NNHAL_DIRECT_LISTEN: 50062 }
   haproxy:
     image: docker.io/library/haproxy:2.6-alpine
     volumes: ["./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro"]
-    ports: ["50051:50051"]
+    ports: ["50051:50051", "50061:50061", "50062:50062"]
     depends_on: [a, b]
     read_only: true
     cap_drop: [ALL]

@@ -29,6 +29,7 @@ spec:
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: health, containerPort: 50052 }
+            - { name: direct, containerPort: 50053 }
             - { name: metrics, containerPort: 9464 }
           startupProbe:
             grpc: { port: 50052 }

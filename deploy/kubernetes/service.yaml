@@ -6,3 +6,5 @@ metadata:
 spec:
   ports:
     - { name: tcp-grpc, port: 50051, targetPort: grpc, appProtocol: tcp }
+    # A direct channel opens only when it lands on its session's pod. Until then the client uses gRPC.
+    - { name: tcp-direct, port: 50053, targetPort: direct, appProtocol: tcp }

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import time
 from typing import NamedTuple
@@ -16,6 +17,7 @@ import yaml
 
 from nnhal.cli.serve import serve
 from nnhal.client import connect
+from nnhal.hal import ModelBuilder
 from nnhal.server.access import refuse_exposure
 from nnhal.server.settings import Settings
 from tests.data import ROOT, data_file
@@ -32,6 +34,7 @@ IMAGE = "localhost/nnhal"
 PODMAN = ["podman", "--runtime", "runc"]
 CONFINED = [
     *("--network=host", "--read-only", "--read-only-tmpfs=false", "--cap-drop=all"),
+    *("--security-opt=no-new-privileges", "--shm-size=64m"),
     *("--cpus=1", "--memory=1g", "--memory-swap=1g", "--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024"),
 ]
 
@@ -46,12 +49,21 @@ def run(*command, check=True, **options):
 def started(*options):
     target = f"127.0.0.1:{free_port()}"
     addresses = [f"--env=NNHAL_LISTEN={target}", f"--env=NNHAL_HEALTH_LISTEN={free_port()}"]
+    addresses.append(f"--env=NNHAL_DIRECT_LISTEN={free_port()}")
     name = run(*PODMAN, "run", "--detach", *CONFINED, *addresses, *options, IMAGE).stdout.strip()
     try:
         eventually(lambda: not run(*PODMAN, "healthcheck", "run", name, check=False).returncode, 60)
         yield Container(name, target)
     finally:
         run(*PODMAN, "rm", "--force", "--volumes", "--time=0", name)
+
+
+def image_config():
+    return json.loads(run(*PODMAN, "image", "inspect", IMAGE).stdout)[0]["Config"]
+
+
+def image_direct_port():
+    return int(dict(each.split("=", 1) for each in image_config()["Env"])["NNHAL_DIRECT_LISTEN"])
 
 
 class Container(NamedTuple):
@@ -70,14 +82,29 @@ def container():
         assert container.records("error") == []
 
 
-def test_a_real_model_runs_within_the_limits(container, device):
+@pytest.mark.parametrize("transport", ["tcp", "shm", "grpc"])
+def test_a_real_model_runs_within_the_limits(container, device, transport):
     path = data_file("models/coral_mobilenet_v2_224_uint8.tflite")
     frame = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
-    with connect(container.target) as contained:
+    with connect(container.target, transport=transport) as contained:
         np.testing.assert_array_equal(contained.prepare(path).run(frame), device.prepare(path).run(frame))
+        assert contained.transport == transport
     ready = container.records("info")[0]
     assert {key: ready[key] for key in ONE_GIGABYTE} == {**ONE_GIGABYTE, "threads": 1}
     assert run(*PODMAN, "exec", container.id, "id", "-u").stdout == "65532\n"
+
+
+def test_shared_memory_is_not_bounded_by_dev_shm(container):
+    with connect(container.target, transport="shm") as contained:
+        x = contained.empty((1, 18 * 2**20))  # 72 MB, which is also more than a message may have
+        x[...] = 1
+        b = ModelBuilder()
+        [y] = contained.prepare(b.build(b.reduce_max(b.input("x", x.shape), [1]))).run(x)
+    assert y == 1
+
+
+def test_the_image_publishes_the_direct_port_that_it_listens_on():
+    assert f"{image_direct_port()}/tcp" in image_config()["ExposedPorts"]
 
 
 @pytest.mark.parametrize("name", EXCESSES)
@@ -128,11 +155,21 @@ def test_the_manifests_build_and_match_the_schemas():
         kubernetes_validate.validate(resource, "1.33", strict=True)
     by_kind = {resource["kind"]: resource for resource in resources}
     assert set(by_kind) == {"Deployment", "Service", "HorizontalPodAutoscaler", "PodDisruptionBudget"}
-    accept(by_kind["Deployment"]["spec"]["template"]["spec"]["containers"][0]["args"][1:])
+    [pod] = by_kind["Deployment"]["spec"]["template"]["spec"]["containers"]
+    accept(pod["args"][1:])
+    numbers = {port["name"]: port["containerPort"] for port in pod["ports"]}
+    routes = {port["port"]: numbers[port["targetPort"]] for port in by_kind["Service"]["spec"]["ports"]}
+    assert routes[image_direct_port()] == image_direct_port()
 
 
 def test_the_compose_file_is_valid():
     services = yaml.safe_load(run("docker-compose", "-f", "deploy/compose.yaml", "config").stdout)["services"]
-    variables = services["a"]["environment"]
-    assert {name.removeprefix("NNHAL_").lower() for name in variables} <= set(vars(Settings()))
-    accept(variables=variables)
+    for replica in "ab":
+        variables = {name: str(value) for name, value in services[replica]["environment"].items()}
+        assert {name.removeprefix("NNHAL_").lower() for name in variables} <= set(vars(Settings()))
+        accept(variables=variables)
+        port = variables["NNHAL_DIRECT_LISTEN"]
+        assert f"{port}:{port}" in str(services["haproxy"]["ports"])
+        assert re.search(
+            rf'bind .*:{port}}}"\n.*-{replica}:{port}}}', (ROOT / "deploy/haproxy.cfg").read_text()
+        )

@@ -34,8 +34,9 @@ class Traffic:
         self._stopping = threading.Event()
         ways = [_singly, _through_a_burst, _pipelined] * copies
         self._pool = ThreadPoolExecutor(len(ways))
+        self.devices = [connect(target, **access) for _ in ways]
         self._clients = [
-            self._pool.submit(self._work, number, way, connect(target, **access))
+            self._pool.submit(self._work, number, way, self.devices[number])
             for number, way in enumerate(ways)
         ]
 
