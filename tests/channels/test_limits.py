@@ -64,7 +64,7 @@ def test_replies_that_nobody_reads_stay_within_the_callers_memory(server, wire, 
 
 
 def test_a_client_that_is_over_its_memory_can_still_release_some(server, wire, channel):
-    spare = wire.call("IMemory/create", size=380 * MB).memory  # of the 384 that one client may hold
+    spare = wire.call("IMemory/create", size=506 * MB).memory  # of 512
     before = server.front_bytes()
     with RawChannel(wire.call("ISession/openChannel"), "tcp") as other:
         other.socket.sendall(struct.pack("<I", 8 * MB))
