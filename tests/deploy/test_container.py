@@ -96,11 +96,12 @@ def test_a_real_model_runs_within_the_limits(container, device, transport):
 
 def test_shared_memory_is_not_bounded_by_dev_shm(container):
     with connect(container.target, transport="shm") as contained:
-        x = contained.empty((1, 18 * 2**20))  # 72 MB, which is also more than a message may have
-        x[...] = 1
-        b = ModelBuilder()
-        [y] = contained.prepare(b.build(b.reduce_max(b.input("x", x.shape), [1]))).run(x)
-    assert y == 1
+        b, inputs = ModelBuilder(), [contained.empty((1, 2**22)) for _ in range(5)]  # 80 MB in all
+        model = contained.prepare(b.build(b.reduce_max(b.input("x", (1, 2**22)), [1])))
+        for number, x in enumerate(inputs):
+            assert not x.flags.owndata
+            x[...] = number
+        assert [model.run(x)[0].item() for x in inputs] == [0, 1, 2, 3, 4]
 
 
 def test_the_image_publishes_the_direct_port_that_it_listens_on():
