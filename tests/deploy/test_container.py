@@ -170,7 +170,7 @@ def test_the_compose_file_is_valid():
         assert {name.removeprefix("NNHAL_").lower() for name in variables} <= set(vars(Settings()))
         accept(variables=variables)
         port = variables["NNHAL_DIRECT_LISTEN"]
-        assert f"{port}:{port}" in str(services["haproxy"]["ports"])
+        assert {each["published"]: each["target"] for each in services["haproxy"]["ports"]}[port] == int(port)
         assert re.search(
             rf'bind .*:{port}}}"\n.*-{replica}:{port}}}', (ROOT / "deploy/haproxy.cfg").read_text()
         )
