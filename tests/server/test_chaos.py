@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from nnhal.client import connect
+from nnhal.hal import HalError
 from tests.networks import ENDLESS, accumulator, adder, counter, heavy, row, status_of
 from tests.onnx_models import saved
 from tests.server.hazards import HARMFUL, HARMLESS, hazard, with_hazards
@@ -71,7 +72,9 @@ def misbehave(device, chance, folder):
     looping = device.prepare(counter())
     while True:
         assert status_of(crash.run, HARMFUL) == "GENERAL_FAILURE"
-        assert status_of(swell.run, HARMFUL).startswith("RESOURCE_EXHAUSTED")
+        # It runs for so long that the killer may get it on every one of its tries.
+        with pytest.raises(HalError, match=r"^RESOURCE_EXHAUSTED|\(SIGKILL\)$"):
+            swell.run(HARMFUL)
         assert status_of(freeze.run, HARMFUL, timeout=0.05).startswith("MISSED_DEADLINE")
         assert status_of(looping.run, ENDLESS, timeout=0.05).startswith("MISSED_DEADLINE")
         assert swell.run(HARMLESS) == [1]
