@@ -6,9 +6,12 @@ Only where a message lies travels on their socket. The file is sparse, so it cos
 """
 
 import mmap
+import os
 import pickle
+import select
 import socket
 import struct
+import time
 from typing import Any
 
 _PLACE = struct.Struct("<QQ")
@@ -31,6 +34,13 @@ class Slots:
         """Writes it behind whatever this side has written, and hands the memory over."""
         start = self.memory.tell()
         self.channel.send(_PLACE.pack(start, start + self.memory.write(pickle.dumps(message))))
+
+    def poll(self, until: float) -> None:
+        """Stays awake for a message, since waking a processor can take longer than a small model runs."""
+        waiting = select.poll()
+        waiting.register(self.channel, select.POLLIN)
+        while not waiting.poll(0) and time.monotonic() < until:
+            os.sched_yield()
 
     def receive(self) -> Any:
         """Raises EOFError or ConnectionError if the other side has gone."""

@@ -34,11 +34,15 @@ class Worker(Run):
         self._compile_seconds = 0.0
 
     def serve(self) -> None:
+        until = 0.0
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                key, orders = self._slots.receive()
-                model = self._models[key]
+                key, orders, window = self._slots.receive()
+                followed_closely, model = time.monotonic() < until, self._models[key]
                 self._slots.send(model if isinstance(model, HalError) else self._take_turn(model, orders))
+                until = time.monotonic() + window
+                if followed_closely:
+                    self._slots.poll(until)
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:

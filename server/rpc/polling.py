@@ -11,17 +11,18 @@ from nnhal.server.device.scheduling.scheduler import Scheduler
 
 
 class Poller:
-    def __init__(self, window: float, scheduler: Scheduler) -> None:
-        # With one processor, polling would only spend the quota that the work needs.
-        self._window = window if scheduler.cores > 1 else 0.0
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._window = scheduler.poll_seconds
         self._scheduler = scheduler
         self._loop = asyncio.get_running_loop()
         self._until = 0.0
         self._worthwhile = self._polling = False
 
     def heard(self) -> None:
-        """A request has come. Unless it came within the window, the next is not polled for."""
+        """A request has come. Unless it came within the window, neither its result nor the next is polled for."""
         self._worthwhile = time.monotonic() < self._until
+        if self._worthwhile:
+            self.answered()
 
     def answered(self) -> None:
         self._until = time.monotonic() + self._window
@@ -30,7 +31,9 @@ class Poller:
             self._loop.call_soon(self._poll)
 
     def _poll(self) -> None:
-        if time.monotonic() < self._until and not self._scheduler.turns:
+        # With more work than one execution on one thread, the processors have better things to do.
+        turns = self._scheduler.turns
+        if time.monotonic() < self._until and self._scheduler.waiting <= 1 and not (turns and turns[0].threads > 1):
             os.sched_yield()
             self._loop.call_soon(self._poll)
         else:

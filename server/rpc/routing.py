@@ -137,7 +137,7 @@ class Router:
         self._unary: dict[str, tuple[Servicer, MethodDescriptor]] = {}  # by the name that a channel gives
         self._device = device
         self._access = access
-        self.poller = Poller(device.settings.poll_us / 1e6, device.scheduler)
+        self.poller = Poller(device.scheduler)
         self._anyone = Caller("", Account(SMALL_BYTES, device.ledger))
         self._traffic: dict[Caller, _Traffic] = collections.defaultdict(_Traffic)
         self._streams: dict[asyncio.Timeout, tuple[Context, dict[str, Any], str]] = {}

@@ -95,7 +95,7 @@ class Worker(EngineProcess):
             offsets.append(offset)
         return offsets
 
-    def run(self, key: int, orders: list[Order], listener: Listener) -> None:
+    def run(self, key: int, orders: list[Order], listener: Listener, poll_seconds: float = 0.0) -> None:
         """The listener hears of it exactly once, and later. The outputs last until `reported` returns."""
         self._listener = listener
         self._begin_work()
@@ -103,7 +103,7 @@ class Worker(EngineProcess):
         self.served.add(key)
         self.slots.progress[TURN_STARTED] = self.slots.progress[ORDER] = 0
         try:
-            self.slots.send((key, orders))
+            self.slots.send((key, orders, poll_seconds))
         except OSError:
             self._hung_up()
 

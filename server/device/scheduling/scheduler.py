@@ -57,6 +57,8 @@ class Scheduler:
 
     def __init__(self, pool: Pool, cores: int, settings: Settings) -> None:
         self.cores = cores
+        # With one processor, polling would only spend the quota that the work needs.
+        self.poll_seconds = settings.poll_us / 1e6 if cores > 1 else 0.0
         self.waiting = 0  # admitted and not yet answered
         self.turns: list[Turn] = []
         self._pool = pool
@@ -64,6 +66,8 @@ class Scheduler:
         self._queue = FairQueue()
         self._backoffs: dict[_Culprit, _Backoff] = {}
         self._crowded_until = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._dispatch_due = False
         self._watching = Ticker(_WATCH_SECONDS, self._watch)
 
     def submit(self, jobs: Sequence[Job]) -> None:
@@ -128,7 +132,7 @@ class Scheduler:
                 queued.append(job)
         if queued:
             self._push(queued)
-            self._dispatch()
+            self._dispatch_soon()
         for job in hopeless:
             profile.overloaded_until = now + _OVERLOADED_SECONDS
             message = f"the deadline cannot be met behind {ahead * 1e3:.1f} ms of queued work"
@@ -179,7 +183,14 @@ class Scheduler:
         self.requeue(held)
         self._dispatch()
 
+    def _dispatch_soon(self) -> None:
+        """After whatever else has arrived in this turn of the loop, so that it can share a worker's turn."""
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            self._loop.call_soon(self._dispatch)
+
     def _dispatch(self) -> None:
+        self._dispatch_due = False
         while self._queue:
             now = time.monotonic()
             lanes, waiting = self._queue.in_order()
@@ -218,7 +229,7 @@ class Scheduler:
                 self._answer(job, cannot_start(error))
             return
         self.turns.append(turn := Turn(jobs, worker, threads, self))
-        turn.send()
+        turn.send(self.poll_seconds if self.waiting == threads == 1 else 0.0)
         self._watching.wake()
 
     def _watch(self) -> bool:

@@ -48,7 +48,8 @@ class Turn:
         self.running = Running(Flow(first.terms.caller, first.client, first.terms), expected)
         self._charge(expected)
 
-    def send(self) -> None:
+    def send(self, poll_seconds: float) -> None:
+        """The worker may then stay awake for that long."""
         write = self.worker.write
         orders = [
             (
@@ -60,7 +61,7 @@ class Turn:
             )
             for job in ([self._stack] if self._stack else self._jobs)
         ]
-        self.worker.run(self._jobs[0].terms.model.resident.key, orders, self)
+        self.worker.run(self._jobs[0].terms.model.resident.key, orders, self, poll_seconds)
 
     def has_begun(self, job: Job) -> bool:
         progress = self.worker.progress
