@@ -13,7 +13,7 @@ from nnhal.client._burst.queue import CallQueue
 from nnhal.client._channels.frames import parse_reply, placed_outputs
 from nnhal.client._channels.link import Link
 from nnhal.client._encoding.requests import EncodedRequest
-from nnhal.client._encoding.tensors import arrays_of
+from nnhal.client._encoding.tensors import arrays_of, to_array
 from nnhal.client._runtime.errors import CallDroppedError, expired_unsent, is_connection_loss
 from nnhal.client._runtime.promise import AutoResetEvent
 from nnhal.client._session.objects import Handle
@@ -238,8 +238,10 @@ class BurstStream:
             call.settle(outputs)
 
     def _rows(self, frame: pb.BurstReplyFrame, data: list[Bytes], count: int) -> list[list[Array]]:
-        infos, columns = self._outputs, []
-        for position, shape in enumerate(split_shapes(frame.output_shapes.ranks_and_extents[:])):
+        infos, shapes, columns = self._outputs, split_shapes(frame.output_shapes.ranks_and_extents[:]), []
+        if count == 1:
+            return [list(map(to_array, data, [info.dtype for info in infos], shapes))]
+        for position, shape in enumerate(shapes):
             block = np.ndarray(
                 (count, *shape), infos[position].dtype, bytearray().join(data[position :: len(infos)])
             )

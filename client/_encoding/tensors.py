@@ -72,7 +72,11 @@ def parse_outputs(kind: type[M], data: Bytes) -> tuple[M, list[Bytes]]:
 
 
 def to_array(data: Bytes, dtype: DType, shape: Sequence[int]) -> Array:
-    """Writable, and the caller's own."""
+    """Writable, and the caller's own. One that fills most of a large frame stays where it was received."""
+    if isinstance(data, memoryview) and not data.readonly and 2 * len(data) > memoryview(data.obj).nbytes:
+        array: Array = np.ndarray(shape, dtype, data)
+        if array.flags.aligned:
+            return array
     return np.ndarray(shape, dtype, bytearray(data))
 
 

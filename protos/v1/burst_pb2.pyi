@@ -89,7 +89,7 @@ class BurstCall(_message.Message):
     def __init__(self, id: _Optional[int] = ..., execute: _Optional[_Union[BurstExecuteWithConfigRequest, _Mapping]] = ..., release_memory_resource: _Optional[int] = ...) -> None: ...
 
 class BurstReplyFrame(_message.Message):
-    __slots__ = ("replies", "draining", "ids", "timings_ns", "output_shapes", "outputs", "outputs_placed", "events", "failure")
+    __slots__ = ("replies", "draining", "ids", "timings_ns", "output_shapes", "outputs", "outputs_placed", "events", "failure", "padding")
     REPLIES_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,7 @@ class BurstReplyFrame(_message.Message):
     OUTPUTS_PLACED_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
     replies: _containers.RepeatedCompositeFieldContainer[BurstReply]
     draining: bool
     ids: _containers.RepeatedScalarFieldContainer[int]
@@ -108,7 +109,8 @@ class BurstReplyFrame(_message.Message):
     outputs_placed: bool
     events: _containers.RepeatedCompositeFieldContainer[_session_pb2.SessionEvent]
     failure: _status_pb2.HalStatus
-    def __init__(self, replies: _Optional[_Iterable[_Union[BurstReply, _Mapping]]] = ..., draining: _Optional[bool] = ..., ids: _Optional[_Iterable[int]] = ..., timings_ns: _Optional[_Iterable[int]] = ..., output_shapes: _Optional[_Union[_request_pb2.Shapes, _Mapping]] = ..., outputs: _Optional[_Iterable[bytes]] = ..., outputs_placed: _Optional[bool] = ..., events: _Optional[_Iterable[_Union[_session_pb2.SessionEvent, _Mapping]]] = ..., failure: _Optional[_Union[_status_pb2.HalStatus, _Mapping]] = ...) -> None: ...
+    padding: bytes
+    def __init__(self, replies: _Optional[_Iterable[_Union[BurstReply, _Mapping]]] = ..., draining: _Optional[bool] = ..., ids: _Optional[_Iterable[int]] = ..., timings_ns: _Optional[_Iterable[int]] = ..., output_shapes: _Optional[_Union[_request_pb2.Shapes, _Mapping]] = ..., outputs: _Optional[_Iterable[bytes]] = ..., outputs_placed: _Optional[bool] = ..., events: _Optional[_Iterable[_Union[_session_pb2.SessionEvent, _Mapping]]] = ..., failure: _Optional[_Union[_status_pb2.HalStatus, _Mapping]] = ..., padding: _Optional[bytes] = ...) -> None: ...
 
 class BurstReply(_message.Message):
     __slots__ = ("id", "result", "error", "not_found")

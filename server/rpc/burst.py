@@ -15,7 +15,7 @@ from nnhal.hal import HalError
 from nnhal.hal.errors import NotFoundError, invalid, require
 from nnhal.hal.model import Bytes
 from nnhal.hal.serde import to_proto
-from nnhal.hal.wire.framing import bytes_fields
+from nnhal.hal.wire.framing import WORTH_SPLITTING, bytes_fields, field_header
 from nnhal.hal.wire.short_form import flatten_shapes
 from nnhal.protos.status import to_status
 from nnhal.protos.v1 import burst_pb2 as pb
@@ -33,7 +33,8 @@ from nnhal.server.rpc.routing import Servicer, Stream
 
 MOST_CALLS_IN_FRAME = 4096
 _REPLY_FRAME_BYTES = 2**20
-_OUTPUTS = pb.BurstReplyFrame.OUTPUTS_FIELD_NUMBER
+_OUTPUTS, _PADDING = pb.BurstReplyFrame.OUTPUTS_FIELD_NUMBER, pb.BurstReplyFrame.PADDING_FIELD_NUMBER
+_ALIGNMENT = 16
 _DRAINING = pb.BurstReplyFrame(draining=True).SerializeToString()
 
 
@@ -151,7 +152,10 @@ class BurstCodec:
             return [frame.SerializeToString()], count
         frame.ids.extend(ids)
         common = _common_fields(tuple(first.output_shapes), first.placed)
-        return [frame.SerializeToString(), common, *bytes_fields(_OUTPUTS, outputs)], count
+        head = frame.SerializeToString() + common
+        if nbytes < WORTH_SPLITTING:
+            return [head, *bytes_fields(_OUTPUTS, outputs)], count
+        return _with_aligned(head, outputs), count
 
     def _named(self, handle: str) -> Burst:
         registry, caller = self._device.registry, self._origin.caller
@@ -252,6 +256,16 @@ def _common_fields(shapes: tuple[tuple[int, ...], ...], placed: bool) -> bytes:
     frame = pb.BurstReplyFrame(outputs_placed=placed)
     frame.output_shapes.ranks_and_extents.extend(flatten_shapes(shapes))
     return frame.SerializeToString()
+
+
+def _with_aligned(head: bytes, outputs: list[bytes]) -> list[bytes]:
+    pieces, end = [head], len(head)
+    for data in outputs:
+        header = field_header(_OUTPUTS, len(data))
+        spare = -(end + len(field_header(_PADDING, 0)) + len(header)) % _ALIGNMENT
+        pieces += (header := field_header(_PADDING, spare) + bytes(spare) + header), data
+        end += len(header) + len(data)
+    return pieces
 
 
 def _reply_of(answer: Answer) -> Any:

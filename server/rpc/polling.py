@@ -19,7 +19,7 @@ class Poller:
         self._worthwhile = self._polling = False
 
     def heard(self) -> None:
-        """A request has come. Unless it came within the window, neither its result nor the next is polled for."""
+        """A request has come. Only if that was within the window are its result and the next polled for."""
         self._worthwhile = time.monotonic() < self._until
         if self._worthwhile:
             self.answered()
@@ -33,7 +33,11 @@ class Poller:
     def _poll(self) -> None:
         # With more work than one execution on one thread, the processors have better things to do.
         turns = self._scheduler.turns
-        if time.monotonic() < self._until and self._scheduler.waiting <= 1 and not (turns and turns[0].threads > 1):
+        if (
+            time.monotonic() < self._until
+            and self._scheduler.waiting <= 1
+            and not (turns and turns[0].threads > 1)
+        ):
             os.sched_yield()
             self._loop.call_soon(self._poll)
         else:

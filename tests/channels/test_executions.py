@@ -188,3 +188,14 @@ def test_another_librarys_array_is_an_input(server, transport, shape):
     with connect(server.target, token=server.token, transport=transport) as device:
         model = device.prepare(adder(shape=shape))
         assert_array_equal([model.run(Foreign()) for _ in range(2)], np.full((2, 1, *shape), 2))
+
+
+@pytest.mark.parametrize("size", [1, 2**14 + 1, 2**19 + 3])
+def test_results_are_aligned_writable_and_never_overwritten(server, transport, size):
+    inputs = [np.full((1, size), number, np.float32) for number in range(3)]
+    with connect(server.target, token=server.token, transport=transport) as device:
+        one, two = device.prepare(adder(shape=(1, size))), device.prepare(sum_and_product((1, size)))
+        results = [[*one.run(x), *two.run(x, x), *next(one.map([x]))] for x in inputs]
+    for x, arrays in zip(inputs, results, strict=True):
+        assert_array_equal(arrays, [x + 1, x + x, x * x, x + 1])
+        assert all(array.flags.aligned and array.flags.writeable for array in arrays)

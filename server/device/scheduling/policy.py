@@ -65,7 +65,11 @@ def next_turn(
 
 def _may_start_beside(lane: Waiting, running: Sequence[Running], cores: int, *, most_deserving: bool) -> bool:
     flow, patience = lane.flow, 2 * max(lane.seconds, _turn_seconds(lane, cores))
-    if sum([turn.seconds <= patience or turn.flow == flow for turn in running]) >= cores:
+    ending_soon = [
+        turn.seconds <= patience or (turn.flow.lane == flow.lane and turn.seconds <= 2 * LONGEST_TURN_SECONDS)
+        for turn in running
+    ]
+    if sum([soon or turn.flow == flow for soon, turn in zip(ending_soon, running, strict=True)]) >= cores:
         return False  # one of those will end soon, or they are its own
     return (
         (most_deserving or all(turn.flow != flow for turn in running))

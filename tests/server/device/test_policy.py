@@ -34,6 +34,7 @@ CASES = {
     "but not for far longer ones": ([waits(B, 1)], runs((A, 500), (A, 500)), Start(0, 1)),
     "even of its own client": ([waits(A2, 1)], runs((A, 500), (A, 500)), Start(0, 1)),
     "or of its own model": ([waits(A_ELSEWHERE, 1)], runs((A, 500), (A, 500)), Start(0, 1)),
+    "though for a full turn of its own model": ([waits(A_ELSEWHERE, 1)], runs((A, 8), (A, 8)), None),
     "a flow never has more turns than cores": ([waits(A, 1)], runs((A, 500), (A, 500)), None),
     "a quick job passes a slow one that waits": (
         [waits(C, 500), waits(B, 1)],

@@ -63,7 +63,9 @@ async def test_priorities_order_one_callers_work(start, monkeypatch):
     device, sent = start(threads=1), []
     models = [await device.load(counter(), priority=priority) for priority in Priority]
     blocker = await block(models[0])
-    monkeypatch.setattr(Turn, "send", lambda turn, send=Turn.send: (sent.extend(turn._jobs), send(turn)))
+    monkeypatch.setattr(
+        Turn, "send", lambda turn, poll, send=Turn.send: (sent.extend(turn._jobs), send(turn, poll))
+    )
     jobs = [submit(model, [1]) for _ in range(3) for model in models]
     device.scheduler.abort(blocker, cancelled())
     await finish(jobs)
@@ -181,6 +183,7 @@ async def test_preference_decides_the_threads(start):
     model, threads = await device.load(heavy(4)), 1
     while threads == 1:
         job = submit(model, IMAGE)
+        await asyncio.sleep(0)
         threads = device.scheduler.turns[0].threads
         await job.ended()
     assert (threads, job.outputs[0]) == (2, IMAGE.tobytes())
