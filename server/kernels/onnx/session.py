@@ -26,7 +26,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 _SETTINGS = {
     "session.load_model_format": "ONNX",
-    "session.intra_op.allow_spinning": "0",
+    "session.force_spinning_stop": "1",  # threads spin between operators, and not between executions
     "session.x64quantprecision": "1",  # without VNNI, the faster int8 kernels saturate
     "session.use_external_initializer_file_buffers_directly": "1",
     "session.use_env_allocators": "1",
