@@ -32,12 +32,9 @@ class Poller:
 
     def _poll(self) -> None:
         # With more work than one execution on one thread, the processors have better things to do.
-        turns = self._scheduler.turns
-        if (
-            time.monotonic() < self._until
-            and self._scheduler.waiting <= 1
-            and not (turns and turns[0].threads > 1)
-        ):
+        scheduler = self._scheduler
+        is_wide = scheduler.turns and scheduler.turns[0].threads > 1
+        if time.monotonic() < self._until and scheduler.is_quiet and not is_wide:
             os.sched_yield()
             self._loop.call_soon(self._poll)
         else:

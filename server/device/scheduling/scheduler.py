@@ -60,6 +60,7 @@ class Scheduler:
         # With one processor, polling would only spend the quota that the work needs.
         self.poll_seconds = settings.poll_us / 1e6 if cores > 1 else 0.0
         self.waiting = 0  # admitted and not yet answered
+        self.is_quiet = True  # the latest turn was one job, with none behind or beside it
         self.turns: list[Turn] = []
         self._pool = pool
         self._settings = settings
@@ -229,7 +230,8 @@ class Scheduler:
                 self._answer(job, cannot_start(error))
             return
         self.turns.append(turn := Turn(jobs, worker, threads, self))
-        turn.send(self.poll_seconds if self.waiting == threads == 1 else 0.0)
+        self.is_quiet = self.waiting == 1
+        turn.send(self.poll_seconds if self.is_quiet and threads == 1 else 0.0)
         self._watching.wake()
 
     def _watch(self) -> bool:
